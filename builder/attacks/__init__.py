@@ -1,0 +1,9 @@
+"""Batched attacks on a classifier. Each takes a `Goal`, so each can be masked, targeted or untargeted."""
+
+from builder.attacks.carlini_wagner import carlini_wagner
+from builder.attacks.deepfool import deepfool
+from builder.attacks.goal import Attack, Goal, run_attack
+from builder.attacks.gradient_sign import bim, fgsm, patch, pgd
+from builder.attacks.jsma import jsma
+
+__all__ = ["Attack", "Goal", "bim", "carlini_wagner", "deepfool", "fgsm", "jsma", "patch", "pgd", "run_attack"]

@@ -1,0 +1,53 @@
+"""Benign changes to a batch of images, and random regions."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+MAX_SHIFT = 0.05  # of the image's side
+MAX_GAIN = 0.25
+
+
+def uniform(images: Tensor, low: float, high: float) -> Tensor:
+    """One draw per image, shaped to broadcast over it."""
+    return torch.empty(len(images), 1, 1, 1, device=images.device).uniform_(low, high)
+
+
+def shift(images: Tensor) -> Tensor:
+    height, width = images.shape[2:]
+    reach = min(max(round(MAX_SHIFT * min(height, width)), 1), min(height, width) - 1)
+    padded = F.pad(images, (reach,) * 4, mode="reflect")
+    corners = torch.randint(2 * reach + 1, (len(images), 2)).tolist()
+    return torch.stack([padded[i, :, top : top + height, left : left + width] for i, (top, left) in enumerate(corners)])
+
+
+def mirror(images: Tensor) -> Tensor:
+    return torch.where(uniform(images, 0, 1) < 0.5, images.flip(3), images)
+
+
+def vary_gain(images: Tensor) -> Tensor:
+    return (images * uniform(images, 1 - MAX_GAIN, 1 + MAX_GAIN)).clamp_(0, 1)
+
+
+def add_noise(images: Tensor, sigma: float | Tensor) -> Tensor:
+    return (images + sigma * torch.randn_like(images)).clamp_(0, 1)
+
+
+def random_boxes(images: Tensor, smallest: float, largest: float) -> Tensor:
+    """One box per image as an N x 1 x H x W mask, with sides between the given shares of the image's.
+
+    Boxes lean towards the centre, where the subject usually is.
+    """
+
+    def span(length: int) -> Tensor:
+        side = (uniform(images, smallest, largest) * length).round().clamp(min=1)
+        start = ((uniform(images, 0, 0.5) + uniform(images, 0, 0.5)) * (length - side)).round()
+        position = torch.arange(length, device=images.device)
+        return (position >= start) & (position < start + side)
+
+    return span(images.shape[2]).transpose(2, 3) & span(images.shape[3])
+
+
+def random_regions(images: Tensor, masks: Tensor | None, whole_share: float) -> Tensor:
+    """The whole image for a share of the batch; elsewhere the user's mask, or a random box if there is none."""
+    return (random_boxes(images, 0.15, 0.6) if masks is None else masks) | (uniform(images, 0, 1) < whole_share)

@@ -1,0 +1,88 @@
+"""FED: fine-tuning that widens the energy gap between clean and adversarial images, for either network."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from builder import augment
+from builder.attacks import Goal, bim, run_attack
+from builder.attacks.goal import round_to
+from builder.compute import batch_size, in_mixed_precision
+from builder.data import ImageSet
+from builder.perturbations import Bank
+from builder.progress import track
+from builder.training import Optimiser
+from sdk.scoring import energy
+
+Batch = tuple[Tensor, Tensor, Tensor]  # clean images, their labels, adversarial images
+
+GAP = 4.0
+BRANCH_BATCH = 40
+CLASSIFIER_RATE = 1e-5
+PAPER_WEIGHT = 0.1
+
+
+def energy_bounds(clean: Tensor, adversarial: Tensor, gap: float | None = GAP) -> tuple[float, float]:
+    """Equation 22: the mean energies. Iterated attacks can lie below clean images, which would invert the bounds
+    and teach nothing, so the upper bound stays `gap` above the lower; None is the paper's rule."""
+    lower, upper = float(clean.mean()), float(adversarial.mean())
+    return lower, upper if gap is None else max(upper, lower + gap)
+
+
+def energy_hinge(clean: Tensor, adversarial: Tensor, bounds: tuple[float, float]) -> Tensor:
+    """Equation 21."""
+    return (clean - bounds[0]).relu().mean() + (bounds[1] - adversarial).relu().mean()
+
+
+def tune_energy(
+    network: nn.Module,
+    next_batch: Callable[[], Batch],
+    optimiser: Any,
+    steps: int,
+    weight: float = PAPER_WEIGHT,
+    bounds: tuple[float, float] | None = None,
+) -> None:
+    """Equation 19, in place: cross-entropy plus `weight` times the hinge. Bounds default to the first batch's."""
+    forward = in_mixed_precision(network.requires_grad_(True))
+    for _ in track(range(steps), "FED fine-tuning"):
+        clean, labels, adversarial = next_batch()
+        logits = forward(torch.cat([clean, adversarial]))
+        energies = energy(logits).split([len(clean), len(adversarial)])
+        bounds = bounds or energy_bounds(*(values.detach() for values in energies))
+        optimiser.zero_grad()
+        (F.cross_entropy(logits[: len(clean)], labels) + weight * energy_hinge(*energies, bounds)).backward()
+        optimiser.step()
+    network.eval().requires_grad_(False).zero_grad()
+
+
+def tune_branch(branch: nn.Module, bank: Bank, train: ImageSet, families: Sequence[str], eps: float, steps: int) -> None:
+    """The twin's energy branch has one output, so it has no cross-entropy and cannot disturb the trunk."""
+
+    def next_batch() -> Batch:
+        clean, adversarial = bank.perturb(BRANCH_BATCH, families, eps)
+        half = BRANCH_BATCH // 2
+        others = train[torch.randint(len(train), (half,)).numpy()].images()
+        noisy = augment.add_noise(others, augment.uniform(others, -0.3 * eps, 1.3 * eps).relu())
+        benign = torch.cat([clean[:half], round_to(noisy, train.contract.levels)])
+        # Shifting both alike keeps the branch from learning positions, or the grid of a compressed image.
+        return augment.shift(benign), benign.new_zeros(BRANCH_BATCH, dtype=torch.long), augment.shift(adversarial)
+
+    tune_energy(branch.train(), next_batch, Optimiser(branch, steps), steps, weight=1.0)
+
+
+def tune_classifier(classifier: nn.Module, train: ImageSet, eps: float, steps: int) -> None:
+    """Each batch is attacked afresh: examples made against the old weights would flatter the result."""
+    size = batch_size(train[:1].images())
+
+    def next_batch() -> Batch:
+        batch = train.sample(size)
+        images, labels = batch.images(), batch.labels()
+        goal = Goal(labels, mask=augment.random_regions(images, batch.masks(), 0.5), levels=train.contract.levels)
+        attack = partial(bim, eps=eps, steps=int(torch.randint(1, 5, ())))
+        return images, labels, run_attack(attack, in_mixed_precision(classifier), images, goal)[0]
+
+    tune_energy(classifier, next_batch, torch.optim.Adam(classifier.parameters(), CLASSIFIER_RATE), steps)

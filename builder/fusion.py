@@ -1,0 +1,104 @@
+"""The fusion head: one score from both networks' logits."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import torch
+from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import roc_auc_score
+from torch import Tensor, nn
+
+from sdk.scoring import energy
+
+# Each feature's name, and the sign that its weight must have (0 for either). With these signs, no image scores
+# lower because the twin agrees less or sees more perturbation.
+FEATURES = {"twin margin": -1, "cross-entropy": 1, "twin energy": 1, "margin": 0, "third margin": 0, "energy": 0}
+CLASSIFIER_FEATURES = ("margin", "third margin", "energy")
+TWIN_ATTACK = "twin attack"
+MARGIN_FLOOR = 0.05
+FEWEST_EXAMPLES = 3
+
+
+def features(logits: Tensor, twin_logits: Tensor) -> Tensor:
+    """N x 6, in the order of FEATURES. None depends on which class is which."""
+    top, ranked = logits.topk(min(3, int(logits.shape[1])), 1)
+    label = ranked[:, :1]
+    twin_energy = energy(twin_logits)
+    twin_top, twin_ranked = twin_logits.topk(2, 1)
+    best_other = torch.where(twin_ranked[:, 0] == label[:, 0], twin_top[:, 1], twin_top[:, 0])
+    columns = [
+        twin_logits.gather(1, label)[:, 0] - best_other,
+        -(logits.softmax(1) * twin_logits).sum(1) - twin_energy,
+        twin_energy,
+        (top[:, 0] - top[:, 1] + MARGIN_FLOOR).log(),
+        (top[:, 0] - top[:, -1] + MARGIN_FLOOR).log(),
+        energy(logits),
+    ]
+    return torch.stack(columns, 1)
+
+
+class Fusion(nn.Module):
+    """A soft OR of linear experts, each giving the log-odds of one kind of attack. An attacker must pass all."""
+
+    def __init__(self, experts: Sequence[np.ndarray]) -> None:
+        """Each expert is one weight per feature, then a bias."""
+        super().__init__()
+        table = torch.tensor(np.stack(experts), dtype=torch.float32)
+        self.experts = nn.Linear(len(FEATURES), len(experts)).requires_grad_(False)
+        self.experts.weight.data, self.experts.bias.data = table[:, :-1].contiguous(), table[:, -1].contiguous()
+
+    def forward(self, logits: Tensor, twin_logits: Tensor) -> Tensor:
+        return self.score(features(logits, twin_logits))
+
+    def score(self, rows: Tensor) -> Tensor:
+        return -energy(self.experts(rows))
+
+
+def fit_fusion(benign: Tensor, attacked: Mapping[str, Tensor], allowed: Sequence[str] = tuple(FEATURES)) -> Fusion:
+    """From the features of benign images, and of attacks by kind.
+
+    Where the twin does not help on rows held out of the fit, the head uses the classifier's logits alone.
+    """
+    attacked = {kind: rows for kind, rows in attacked.items() if len(rows) >= FEWEST_EXAMPLES}
+    if not attacked.keys() - {TWIN_ATTACK}:
+        return _fit(benign, attacked, allowed)
+    alone = [name for name in allowed if name in CLASSIFIER_FEATURES]
+    choices = [allowed, alone] if alone else [allowed]
+    return _fit(benign, attacked, max(choices, key=lambda names: _held_out_auroc(benign, attacked, names)))
+
+
+def _held_out_auroc(benign: Tensor, attacked: Mapping[str, Tensor], names: Sequence[str]) -> float:
+    results = []
+    for fitted, held in ((0, 1), (1, 0)):
+        head = _fit(benign[fitted::2], {kind: rows[fitted::2] for kind, rows in attacked.items()}, names)
+        rows = torch.cat([benign[held::2], *(r[held::2] for kind, r in attacked.items() if kind != TWIN_ATTACK)])
+        results.append(roc_auc_score(np.arange(len(rows)) >= len(benign[held::2]), head.score(rows)))
+    return float(np.mean(results))
+
+
+def _fit(benign: Tensor, attacked: Mapping[str, Tensor], names: Sequence[str]) -> Fusion:
+    experts = []
+    for kind, rows in attacked.items():
+        # Whoever holds the bundle can set every other feature, so that expert relies on the hardened margin alone.
+        usable = [name for name in names if kind != TWIN_ATTACK or name == "twin margin"]
+        if (expert := _fit_expert(benign.numpy(), rows.numpy(), usable)) is not None:
+            experts.append(expert)
+    low_margin = -np.eye(len(FEATURES) + 1)[list(FEATURES).index("margin")]
+    return Fusion(experts or [low_margin])
+
+
+def _fit_expert(benign: np.ndarray, attacked: np.ndarray, names: Sequence[str]) -> np.ndarray | None:
+    """Logistic regression, refitted without any feature whose weight has the wrong sign."""
+    rows = np.concatenate([benign, attacked]).astype(float)
+    centre, spread = rows.mean(0), rows.std(0)
+    signs = np.array(list(FEATURES.values()))
+    used = np.isin(list(FEATURES), names) & (spread > 1e-4)
+    while used.any():
+        model = LogisticRegression(class_weight="balanced", max_iter=500)
+        model.fit((rows - centre)[:, used] / spread[used], np.arange(len(rows)) >= len(benign))
+        weights = np.zeros(len(FEATURES))
+        weights[used] = model.coef_[0] / spread[used]
+        if (weights * signs >= 0).all():
+            return np.append(weights, model.intercept_[0] - weights @ centre)
+        used[(weights * signs * spread).argmin()] = False
+    return None

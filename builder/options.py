@@ -1,0 +1,92 @@
+"""Everything that can be asked of `pack`, and what each effort spends."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from sdk.calibration import images_needed
+from sdk.errors import GuardError
+
+FAMILIES = ("dense", "minimal", "sparse", "patch")
+TRANSFORMS = ("shuffle", "flip", "ffx", "none")
+FED_CHOICES = ("twin", "classifier", "both", "none")
+PRECISIONS = ("fp16", "int8")
+
+
+@dataclass(frozen=True)
+class Effort:
+    """Budgets are counts, never seconds, so that the same seed gives the same bundle on any CPU load."""
+
+    twin_width: int  # the widest twin
+    twin_epochs: int
+    twin_samples: int  # caps the epochs on large data
+    fed_steps: int
+    attack_macs: float  # images attacked for the fusion, times the classifier's multiply-accumulates per image
+    attack_images: tuple[int, int]  # the fewest and the most of those images
+
+
+EFFORTS = {
+    "quick": Effort(32, 12, 30_000, 150, 2e10, (8, 96)),
+    "default": Effort(48, 100, 600_000, 1500, 1e11, (24, 400)),
+    "thorough": Effort(64, 300, 5_000_000, 6000, 1e12, (128, 2000)),
+}
+
+
+@dataclass(frozen=True)
+class Options:
+    """The command line's flags, which are also the keywords of `builder.pack`. docs/reference.md explains each."""
+
+    weights: Path | None = None
+    mean: Sequence[float] | None = None
+    std: Sequence[float] | None = None
+    size: Any = None  # a side, or (height, width)
+    fit: str | None = None
+    range: tuple[float, float] | None = None
+    classes: Sequence[str] | None = None
+    masks: Path | None = None
+    false_alarm_rate: float = 0.05
+    eps: float = 8 / 255
+    fed: str = "twin"
+    max_accuracy_drop: float = 0.01
+    min_accuracy: float | None = None
+    transform: str = "shuffle"
+    harden: bool = True
+    families: Sequence[str] = FAMILIES
+    precisions: Sequence[str] = PRECISIONS
+    effort: str | Effort = "default"
+    key: bytes | str | None = None
+    key_file: Path | None = None
+    sign: Path | None = None
+    seed: int = 0
+    device: str = "auto"
+    work_dir: Path | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("weights", "masks", "key_file", "sign", "work_dir"):
+            if getattr(self, name) is not None:
+                object.__setattr__(self, name, Path(getattr(self, name)))
+        for name, repeat in (("size", 2), ("mean", 1), ("std", 1)):
+            if (value := getattr(self, name)) is not None:
+                values = value.tolist() if hasattr(value, "tolist") else value
+                object.__setattr__(self, name, (values,) * repeat if isinstance(values, int | float) else tuple(values))
+        images_needed(self.false_alarm_rate)
+        if not 0 < self.eps < 1:
+            raise GuardError(f"--eps is a share of the pixel range, such as 8/255, not {self.eps:g}.")
+        choices: list[tuple[str, Any, Any]] = [
+            ("fed", [self.fed], FED_CHOICES),
+            ("transform", [self.transform], TRANSFORMS),
+            ("families", self.families or [""], FAMILIES),
+            ("precisions", self.precisions, PRECISIONS),
+            ("effort", [self.effort] * isinstance(self.effort, str), EFFORTS),
+        ]
+        for name, values, allowed in choices:
+            if unknown := set(values) - set(allowed):
+                raise GuardError(f"--{name} takes {', '.join(allowed)}, not {min(unknown)!r}.")
+
+    @property
+    def budget(self) -> Effort:
+        return EFFORTS[self.effort] if isinstance(self.effort, str) else self.effort
+
+    def __repr__(self) -> str:
+        return "Options(...)"  # keeps the key out of logs and tracebacks

@@ -1,0 +1,133 @@
+"""The training stages in order: the classifier's FED if asked, the twin's trunk, its energy, and the fusion head."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from builder import examples, fed, hardening, keys, perturbations
+from builder.classifier import ChannelsLast
+from builder.compute import predict, seeded
+from builder.data import ImageSet
+from builder.detector import Guarded, attack_rows, feature_rows
+from builder.fusion import fit_fusion
+from builder.options import Options
+from builder.preflight import Subject
+from builder.progress import note
+from builder.splits import Splits
+from builder.twin import Twin, choose_width
+from builder.workspace import Stages
+from sdk.errors import GuardError
+
+BANK_PER_ATTACK_IMAGE = 10  # a gradient costs far less than a set of attacks
+BENIGN_PER_ATTACK_IMAGE = 10
+CLASSIFIER_FED_SHARE = 0.2  # of the twin's FED steps
+
+
+@dataclass
+class Recipe:
+    subject: Subject
+    splits: Splits
+    options: Options
+    stages: Stages
+    key: bytes
+
+    def train(self) -> tuple[Guarded, dict[str, object]]:
+        """The guard, and facts about its training for the manifest."""
+        facts = self.tune_classifier() if self.options.fed in ("classifier", "both") else {}
+        twin, twin_facts = self.twin()
+        with seeded(self.options.seed):
+            fusion = fit_fusion(*self.fusion_rows(twin))
+        return Guarded(self.subject.classifier, twin, fusion.to(self.splits.fit.device)), facts | twin_facts
+
+    @cached_property
+    def attack_count(self) -> int:
+        return int(np.clip(self.options.budget.attack_macs / self.subject.macs, *self.options.budget.attack_images))
+
+    @cached_property
+    def target(self) -> ChannelsLast:
+        return ChannelsLast(self.subject.classifier, self.splits.fit[:2].images())
+
+    def tune_classifier(self) -> dict[str, object]:
+        classifier, holdout = self.subject.classifier, (self.splits.fit, self.splits.calibration)
+        steps = int(CLASSIFIER_FED_SHARE * self.options.budget.fed_steps)
+
+        def tune() -> dict[str, Tensor]:
+            fed.tune_classifier(self.target, self.splits.train, self.options.eps, steps)
+            return classifier.state_dict()
+
+        def holdout_labels() -> Tensor:
+            return torch.cat([predict(classifier, b.images()).argmax(1) for part in holdout for b in part.batches()])
+
+        if not list(classifier.parameters()):
+            raise GuardError("This classifier is frozen, so FED cannot tune it. Use --fed twin.")
+        truth, before = torch.cat([part.labels() for part in holdout]), holdout_labels()
+        classifier.load_state_dict(self.stages.run("classifier", self._inputs(self.splits.train, steps), tune))
+        after = holdout_labels()
+        changed, drop = int((before != after).sum()), float(((before == truth).sum() - (after == truth).sum()) / len(truth))
+        note(f"FED changed {changed} of {len(truth)} holdout labels; accuracy changed by {-100 * drop:+.1f} points.")
+        if drop > self.options.max_accuracy_drop:
+            raise GuardError(
+                f"FED lowered the classifier's accuracy by {100 * drop:.1f} points, over the limit of "
+                f"{100 * self.options.max_accuracy_drop:g}. Use --fed twin, or raise --max-accuracy-drop."
+            )
+        return {"fed_changed_labels": [changed, len(truth)]}
+
+    def twin(self) -> tuple[Twin, dict[str, object]]:
+        options, budget, train = self.options, self.options.budget, self.splits.train
+        shape, class_count = self.subject.contract.shape, len(self.subject.classes)
+        secret = keys.derive_seed(self.key, f"twin {options.seed}")  # the key also decides the twin's training
+        with seeded(secret):
+            width = choose_width(shape, class_count, self.subject.macs, budget.twin_width)
+        with seeded(secret):
+            twin = Twin(shape, class_count, width, self.key, options.transform).to(train.device)
+            mirror = hardening.keeps_labels_when_mirrored(self.target, train.sample(min(self.attack_count, 96)).images())
+        samples, eps = min(budget.twin_epochs * len(train), budget.twin_samples), options.eps * options.harden
+
+        def train_trunk() -> dict[str, Tensor]:
+            reached = hardening.harden(twin.trunk, train, samples, eps, mirror)
+            return {**twin.trunk.state_dict(), "reached": torch.tensor(reached)}
+
+        def train_branch() -> dict[str, Tensor]:
+            fed.tune_branch(twin.branch, bank, train, options.families, options.eps, budget.fed_steps)
+            return twin.branch.state_dict()
+
+        identity = (secret, options.transform, class_count)
+        trunk = self.stages.run("trunk", (identity, train.fingerprint(), width, samples, eps, mirror), train_trunk)
+        reached = float(trunk.pop("reached"))
+        twin.trunk.load_state_dict(trunk)
+        if options.fed in ("twin", "both"):
+            bank = self._bank()
+            inputs = self._inputs(train, identity, tuple(options.families), budget.fed_steps)
+            twin.branch.load_state_dict(self.stages.run("energy", inputs, train_branch))
+        twin = twin.eval().requires_grad_(False).to(memory_format=torch.channels_last)
+        right = sum(int((predict(twin, b.images()).argmax(1) == b.labels()).sum()) for b in self.splits.fit.batches())
+        return twin, {"twin_width": width, "twin_eps": reached, "twin_accuracy": right / len(self.splits.fit)}
+
+    def fusion_rows(self, twin: Twin) -> tuple[Tensor, dict[str, Tensor]]:
+        """Features of benign images, and of attacks by family."""
+        fit, eps = self.splits.fit, self.options.eps
+        found = self.attacked("fusion-examples", fit, self.attack_count)
+        note("Fitting the fusion head")
+        benign = examples.benign(fit, max(BENIGN_PER_ATTACK_IMAGE * self.attack_count, 3 * len(fit)), eps)
+        return feature_rows(self.target, twin, benign), attack_rows(self.target, twin, fit, found, self.options.families, eps)
+
+    def attacked(self, name: str, images: ImageSet, count: int) -> dict[str, Tensor]:
+        def attack() -> dict[str, Tensor]:
+            return examples.adversarial(self.target, images.sample(count), self.options.eps, f"Making {name}")
+
+        return self.stages.run(name, self._inputs(images, count), attack)
+
+    def _bank(self) -> perturbations.Bank:
+        train, count = self.splits.train, BANK_PER_ATTACK_IMAGE * self.attack_count
+        parts = self.stages.run(
+            "gradients", self._inputs(train), lambda: perturbations.collect(self.target, train, count, self.options.eps)
+        )
+        return perturbations.Bank(train[parts["rows"].numpy()], parts["gradients"], parts["iterated"])
+
+    def _inputs(self, images: ImageSet, *others: object) -> object:
+        """What a stage that runs the classifier on `images` depends on."""
+        classifier = self.subject.classifier.fingerprint()
+        return classifier, images.fingerprint(), self.options.eps, self.options.seed, self.attack_count, others

@@ -1,0 +1,109 @@
+"""Calibration of a folder of graphs: each precision on its own outputs, through the backend that will run it."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import safetensors.numpy
+import torch
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+from torch.nn import functional as F
+
+from builder.data import ImageSet
+from sdk import backends, probes
+from sdk.arrays import to_numpy
+from sdk.bundle import MANIFEST, PROBES, SIGNATURE, Bundle, Manifest, describe
+from sdk.contract import Contract
+from sdk.errors import GuardError
+from sdk.guard import chunk_size
+
+MAX_CALIBRATION_IMAGES = 50_000  # keeps the manifest within its limit
+PROBE_COUNT = 2
+
+
+@dataclass(frozen=True)
+class Outputs:
+    labels: np.ndarray
+    scores: np.ndarray
+
+
+def open_unsealed(folder: Path, manifest: Manifest) -> Bundle:
+    """The folder's present files as a bundle, for use before the manifest is written."""
+    entries = {}
+    for path in sorted(folder.iterdir()):
+        with path.open("rb") as file:
+            entries[path.name] = describe(file)
+    return Bundle(folder, replace(manifest, files=entries))
+
+
+def start_variants(bundle: Bundle, device: str, left_out: dict[str, str]) -> Iterator[tuple[str, backends.Backend]]:
+    """Each variant in the manifest, fp32 first, on the backend that this machine would choose for it.
+
+    A reduced precision that cannot start here goes into `left_out`, with the reason.
+    """
+    for variant in list(bundle.manifest.calibration):
+        precision, _, only = variant.partition("-")
+        runtime = backends.Runtime(only or "auto", "cpu" if only else device, precision)
+        try:
+            yield variant, backends.start(bundle, backends.choose(bundle, runtime), runtime)
+        except GuardError as error:
+            if variant == "fp32":
+                raise
+            left_out[variant] = str(error)
+
+
+def run(backend: backends.Backend, contract: Contract, batches: Iterable[np.ndarray]) -> Outputs:
+    """On floats in [0, 1]."""
+    labels, scores = [np.empty(0, int)], [np.empty(0, np.float32)]
+    size = chunk_size(contract, backend.device)
+    for batch in batches:
+        for start in range(0, len(batch), size):
+            logits, _, score = backend.run(backend.adopt(batch[start : start + size]), None)
+            labels.append(to_numpy(logits).argmax(1))
+            scores.append(to_numpy(score))
+    return Outputs(np.concatenate(labels), np.concatenate(scores))
+
+
+def unit_batches(images: ImageSet) -> Iterator[np.ndarray]:
+    return (images.contract.to_unit(batch.pixels())[0] for batch in images.batches())
+
+
+def make_probes(backend: backends.Backend, contract: Contract) -> np.ndarray:
+    """Smooth random images. The score jumps where the top two logits swap, so the most clear-cut are kept."""
+    coarse = torch.rand(8, contract.channels, 6, 6, generator=torch.Generator().manual_seed(0))
+    brightness = torch.linspace(80, 255, 8).view(-1, 1, 1, 1)
+    images = (F.interpolate(coarse, contract.shape[1:], mode="bilinear") * brightness).byte().numpy()
+    ranked = np.sort(probes.probe_outputs(backend, images)["logits"], 1)
+    return images[np.argsort(ranked[:, -2] - ranked[:, -1])[:PROBE_COUNT]]
+
+
+class Sealer:
+    """Collects each variant's calibration and probe outputs, then writes the manifest."""
+
+    def __init__(self, contract: Contract) -> None:
+        self._contract = contract
+        self._probes: dict[str, np.ndarray] = {}
+        self.calibration: dict[str, list[float]] = {}
+
+    def add(self, variant: str, backend: backends.Backend, scores: np.ndarray) -> None:
+        if not np.isfinite(scores).all():
+            raise GuardError(f"Some clean images get no finite score in {variant}. Check the weights and --range.")
+        if not self._probes:
+            self._probes["images"] = make_probes(backend, self._contract)
+        outputs = probes.probe_outputs(backend, self._probes["images"])
+        if not all(np.isfinite(values).all() for values in outputs.values()):
+            raise GuardError(f"The classifier overflows on synthetic images in {variant}.")
+        self._probes |= {f"{variant}.{name}": np.ascontiguousarray(values) for name, values in outputs.items()}
+        self.calibration[variant] = np.sort(scores).tolist()
+
+    def seal(self, folder: Path, manifest: Manifest, signing_key: Ed25519PrivateKey | None) -> None:
+        precisions = {variant.partition("-")[0] for variant in self.calibration}
+        for graph in list(folder.glob("guard-*.onnx")):
+            if graph.stem.removeprefix("guard-") not in precisions:
+                graph.unlink()
+        (folder / PROBES).write_bytes(safetensors.numpy.save(self._probes))
+        text = open_unsealed(folder, replace(manifest, calibration=self.calibration)).manifest.to_bytes()
+        (folder / MANIFEST).write_bytes(text)
+        if signing_key is not None:
+            (folder / SIGNATURE).write_bytes(signing_key.sign(text))

@@ -1,0 +1,62 @@
+"""The backend of `Guard.wrap`: a live classifier, scored by its logits alone."""
+
+import copy
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sdk.arrays import Array, to_tensor
+from sdk.backends.torchscript import inference
+from sdk.scoring import as_logits, energy
+
+
+def frozen_copy(model: torch.nn.Module) -> torch.nn.Module:
+    """A copy in evaluation mode, so that the caller's object stays as it was."""
+    # Tensors that a hook computed, as weight_norm's, refuse deepcopy.
+    computed = [value for module in model.modules() for value in vars(module).values() if isinstance(value, Tensor)]
+    clone = copy.deepcopy(model, {id(tensor): tensor.detach().clone() for tensor in computed if not tensor.is_leaf})
+    try:
+        clone.eval()
+    except NotImplementedError:  # an exported program keeps the mode it was exported in
+        pass
+    for parameter in clone.parameters():
+        parameter.detach_()
+    return clone
+
+
+class Backend:
+    """The score is how far the top-two margin lies below, or the energy on either side of, what is usual."""
+
+    name = "live"
+
+    def __init__(self, model: Callable[[Tensor], Any]) -> None:
+        self._model = frozen_copy(model) if isinstance(model, torch.nn.Module) else model
+        weight = next(model.parameters(), None) if isinstance(model, torch.nn.Module) else None
+        self._like = torch.empty(0, dtype=torch.float32) if weight is None else weight.new_empty(0)
+        self.device = str(self._like.device)
+        self._centre, self._spread = torch.zeros(2, device=self.device), torch.ones(2, device=self.device)
+
+    def adopt(self, array: Array) -> Tensor:
+        return to_tensor(array).to(self.device)
+
+    def fit(self, logits: Tensor) -> None:
+        """Learn what is usual from the logits of clean images."""
+        features = _features(logits)
+        self._centre, self._spread = features.median(0).values, features.std(0).nan_to_num().clamp(min=1e-6)
+
+    def run(self, images: Tensor, logits: Tensor | None) -> Sequence[Tensor]:
+        if logits is None:
+            with inference(images.device):  # on a copy, as a model may normalise in place
+                logits = self.adopt(as_logits(self._model(images.to(self._like, copy=True)))).float()
+        return logits, logits, self.score(logits)
+
+    def score(self, logits: Tensor) -> Tensor:
+        margin, level = ((_features(logits) - self._centre) / self._spread).unbind(1)
+        return torch.maximum(-margin, level.abs())
+
+
+def _features(logits: Tensor) -> Tensor:
+    first, second = logits.topk(2).values.unbind(1)
+    return torch.stack([(first - second + 0.01).log(), energy(logits)], 1)

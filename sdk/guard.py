@@ -1,0 +1,190 @@
+"""The guard: images in, labels and flags out."""
+
+import functools
+import math
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from sdk import backends, calibration, inputs, probes
+from sdk.arrays import Array, is_tensor, namespace, to_float32, to_numpy, to_tensor
+from sdk.bundle import Bundle
+from sdk.contract import Contract
+from sdk.errors import GuardError
+from sdk.scoring import as_logits, energy, refuse_probabilities
+from sdk.verdict import NO_LABEL, Verdict
+
+CPU_CHUNK_VALUES = 2**18  # activations stay in cache
+GPU_CHUNK_VALUES = 2**23
+MAX_CHUNK = 256
+
+
+class Guard:
+    """Make one with `Guard.load` or `Guard.wrap`. One guard may serve many threads."""
+
+    def __init__(
+        self,
+        backend: backends.Backend,
+        contract: Contract,
+        classes: Sequence[str],
+        calibration_scores: Sequence[float] | np.ndarray,
+        false_alarm_rate: float,
+    ) -> None:
+        self.contract, self.classes, self.false_alarm_rate = contract, list(classes), false_alarm_rate
+        self.backend, self.device, self.precision = backend.name, backend.device, "fp32"
+        self.calibration_scores = np.sort(np.asarray(calibration_scores, np.float32))
+        self.threshold = calibration.threshold(self.calibration_scores, false_alarm_rate)
+        self.bundle: Bundle | None = None
+        self._backend, self._class_names = backend, tuple(classes)
+        self._sorted_scores = backend.adopt(self.calibration_scores)
+        self._chunk_size = chunk_size(contract, backend.device)
+        self._reload: Callable[[], Guard] | None = None
+
+    @classmethod
+    def load(
+        cls,
+        path: str | os.PathLike[str],
+        device: Any = "auto",
+        backend: str = "auto",
+        precision: str = "fp32",
+        false_alarm_rate: float | None = None,
+        public_key: Any = None,
+        *,
+        threads: int | None = None,
+        providers: Sequence[Any] | None = None,
+        cuda_graphs: bool = False,
+    ) -> "Guard":
+        """Verify a bundle and start it. With `public_key`, only a bundle signed with its private half is opened."""
+        runtime = backends.Runtime(backend, str(device), precision, threads, providers, cuda_graphs)
+        return _load(path, runtime, false_alarm_rate, public_key)
+
+    @classmethod
+    def wrap(
+        cls,
+        model: Callable[[Any], Any],
+        holdout_images: Any,
+        false_alarm_rate: float = 0.05,
+        *,
+        classes: Sequence[str] | None = None,
+        channels_last: bool | None = None,
+    ) -> "Guard":
+        """A guard on the logits alone of a live classifier that takes N x C x H x W floats in [0, 1].
+
+        It needs no training, and catches far less than a packed guard.
+        """
+        from sdk.wrap import calibrate_live
+
+        backend, contract, class_count, scores = calibrate_live(model, holdout_images, false_alarm_rate, channels_last)
+        if classes is not None and len(classes) != class_count:
+            raise GuardError(f"The classifier has {class_count} classes, but {len(classes)} names were given.")
+        return cls(backend, contract, classes or [str(i) for i in range(class_count)], scores, false_alarm_rate)
+
+    def check(self, x: Any, logits: Any = None, *, channels_last: bool | None = None) -> Verdict:
+        """Label and judge one image or a batch: tensors, arrays, PIL images, paths, or a list of them.
+
+        With `logits`, the classifier's output for `x`, only the twin runs.
+        """
+        given = None if logits is None else self._accept_logits(logits)
+        parts, done = [], 0
+        for chunk in inputs.chunks(x, self.contract, self._chunk_size, channels_last):
+            rows = None if given is None else given[done : done + len(chunk)]
+            done += len(chunk)
+            if rows is not None and len(rows) < len(chunk):
+                break
+            parts.append(self._judge(chunk, rows))
+        if given is not None and len(given) != done:
+            raise GuardError(f"There are {len(given)} rows of logits, which is not one for each image.")
+
+        columns = parts[0]
+        if len(parts) > 1:
+            columns = [namespace(column[0]).concatenate(column) for column in zip(*parts, strict=True)]
+        if (tensor := inputs.first_tensor(x)) is None:
+            columns = [to_numpy(column) for column in columns]
+        else:
+            columns = [to_tensor(column).to(tensor.device) for column in columns]
+        return Verdict(*columns, self._class_names)  # type: ignore[call-arg]
+
+    def differentiable(self) -> Any:
+        """A torch module for red teams: float N x C x H x W in [0, 1] -> (logits, twin_logits, score), in fp32."""
+        if self.bundle is None:
+            raise GuardError("Only a packed guard has a differentiable form. Make one with `builder pack`.")
+        if not backends.is_installed("torchscript"):
+            raise GuardError("differentiable() needs torch. Install advguard[torch].")
+        from sdk.backends.torchscript import load_module
+
+        return load_module(self.bundle, self.device)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """A loaded guard pickles as its path and options, so each process loads and verifies its own copy."""
+        return super().__reduce_ex__(protocol) if self._reload is None else (self._reload, ())
+
+    def __repr__(self) -> str:
+        return (
+            f"Guard({len(self.classes)} classes, input {self.contract.shape}, {self.backend} {self.precision} on "
+            f"{self.device}, false alarms <= {self.false_alarm_rate:g})"
+        )
+
+    def _accept_logits(self, logits: Any) -> Array:
+        class_count = len(self.classes)
+        if isinstance(logits, list) and not (logits and is_tensor(logits[0])):
+            logits = np.asarray(logits, np.float32)
+        if getattr(logits, "shape", None) == (class_count,):  # one image, without a batch axis
+            logits = logits[None]
+        logits = to_float32(self._backend.adopt(as_logits(logits)))
+        if len(logits) and logits.shape[1] != class_count:
+            raise GuardError(f"Expected {class_count} logits per image, got {logits.shape[1]}.")
+        if len(logits):
+            refuse_probabilities(logits)
+        return logits
+
+    def _judge(self, chunk: Array, given: Array | None) -> list[Array]:
+        """The verdict's columns, in order."""
+        images, finite_input = self.contract.to_unit(self._backend.adopt(chunk))
+        xp = namespace(images)
+        if len(images):
+            logits, twin_logits, score = self._backend.run(images, given)
+        else:
+            logits = twin_logits = images.reshape(0, len(self.classes))
+            score = logits[:, 0]
+        usable = xp.isfinite(score) & xp.isfinite(logits).all(1)
+        if finite_input is None:
+            finite_input = xp.ones_like(usable)
+        else:
+            usable &= finite_input
+        score = xp.where(usable, score, math.inf)
+        logits = xp.where(usable[:, None], logits, math.nan)
+        label, twin_label = (xp.where(usable, values.argmax(1), NO_LABEL) for values in (logits, twin_logits))
+        p_value = calibration.p_values(self._sorted_scores, score)
+        return [label, score > self.threshold, score, p_value, logits, energy(logits), twin_label, finite_input]
+
+
+def chunk_size(contract: Contract, device: str) -> int:
+    budget = CPU_CHUNK_VALUES if device == "cpu" else GPU_CHUNK_VALUES
+    return max(1, min(MAX_CHUNK, budget // math.prod(contract.shape)))
+
+
+def _load(
+    path: str | os.PathLike[str],
+    runtime: backends.Runtime,
+    false_alarm_rate: float | None,
+    public_key: Any,
+    expected: Bundle | None = None,
+) -> Guard:
+    if public_key is not None:
+        from sdk.signing import public_key_pem
+
+        public_key = public_key_pem(public_key)
+    bundle = Bundle.open(path, public_key)
+    manifest = bundle.manifest
+    if expected is not None and manifest != expected.manifest:
+        raise GuardError(f"The bundle at {bundle.folder} has changed since this guard was pickled. Load it again.")
+    name = backends.choose(bundle, runtime)
+    backend, variant = backends.start(bundle, name, runtime), backends.variant(name, runtime.precision)
+    probes.confirm(bundle, backend, variant, runtime.precision)
+    rate = manifest.false_alarm_rate if false_alarm_rate is None else false_alarm_rate
+    guard = Guard(backend, manifest.input, manifest.classes, manifest.calibration[variant], rate)
+    guard.bundle, guard.precision = bundle, runtime.precision
+    guard._reload = functools.partial(_load, bundle.folder, runtime, rate, public_key, bundle)
+    return guard

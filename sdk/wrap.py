@@ -1,0 +1,57 @@
+"""Calibration of a live classifier, for `Guard.wrap`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from sdk import calibration, inputs
+from sdk.arrays import to_numpy
+from sdk.backends.live import Backend
+from sdk.contract import Contract
+from sdk.errors import GuardError
+from sdk.guard import chunk_size
+from sdk.scoring import refuse_probabilities
+
+FIT_SHARE = 0.2
+FEWEST_TO_FIT = 5
+
+
+def calibrate_live(
+    model: Callable[[Any], Any], holdout: Any, false_alarm_rate: float, channels_last: bool | None
+) -> tuple[Backend, Contract, int, np.ndarray]:
+    """The backend, its input contract, the number of classes and the calibration scores."""
+    needed = calibration.images_needed(false_alarm_rate) + FEWEST_TO_FIT
+    if inputs.is_file(holdout) or len(holdout) < needed:
+        raise GuardError(f"A false-alarm rate of {false_alarm_rate:g} takes a batch of at least {needed} clean images.")
+    backend, contract = Backend(model), _contract_of(holdout[0], channels_last)
+    rows = []
+    for chunk in inputs.chunks(holdout, contract, chunk_size(contract, backend.device), channels_last):
+        images, finite = contract.to_unit(backend.adopt(chunk))
+        rows.append(backend.run(images, None)[0])
+        if (finite is not None and not finite.all()) or not rows[-1].isfinite().all():
+            raise GuardError("Some holdout images, or their logits, hold NaN or infinity. Remove those images.")
+    logits = torch.cat(rows)
+    refuse_probabilities(logits)
+
+    # The promise needs calibration images that nothing was fitted on.
+    logits = logits[np.random.default_rng(0).permutation(len(logits))]
+    fit_count = FEWEST_TO_FIT + min(int(FIT_SHARE * len(logits)), len(logits) - needed)
+    backend.fit(logits[:fit_count])
+    return backend, contract, logits.shape[1], to_numpy(backend.score(logits[fit_count:]))
+
+
+def _contract_of(image: Any, channels_last: bool | None) -> Contract:
+    if inputs.is_file(image):
+        from sdk.files import decode
+
+        height, width, channels = decode(image).shape
+        return Contract({2: 1, 4: 3}.get(channels, channels), height, width)  # without alpha
+    shape = tuple(image.shape)
+    if len(shape) not in (2, 3):
+        raise GuardError(f"The holdout must be a batch of images, but its first item has shape {shape}.")
+    if len(shape) == 2:
+        return Contract(1, *shape)
+    is_last = shape[2] < shape[0] if channels_last is None else channels_last
+    return Contract(shape[2], shape[0], shape[1]) if is_last else Contract(shape[0], shape[1], shape[2])
