@@ -18,8 +18,13 @@ FAILED = 2  # 1 is kept for `check`, where it means flagged
 
 def main(arguments: Sequence[str] | None = None) -> int:
     values = vars(_parser().parse_args(arguments))
+    return run(lambda: values.pop("run")(**values))
+
+
+def run(command: Callable[[], int | None]) -> int:
+    """The command's exit status, with refusals printed as one line."""
     try:
-        return values.pop("run")(**values) or 0
+        return command() or 0
     except (GuardError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
     except ModuleNotFoundError as error:

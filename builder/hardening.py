@@ -19,7 +19,7 @@ RAMP = 0.15  # the budget can cross its whole range in this share of training
 
 
 def keeps_labels_when_mirrored(classifier: Model, images: Tensor) -> bool:
-    """True of photographs; false of radar chips and of writing."""
+    """True of most photographs, false of writing."""
     plain, mirrored = (predict(classifier, batch).argmax(1) for batch in (images, images.flip(3)))
     return bool((plain == mirrored).float().mean() > 0.9)
 

@@ -7,6 +7,7 @@ from builder.compute import mixed_precision
 
 WARM_UP = 0.05
 MOMENTUM = 0.9
+WIDE = 256
 NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)  # the coefficients published with Muon (Jordan et al., 2024)
 
 
@@ -22,7 +23,10 @@ class Optimiser:
         self._kernels = [weight for weight in network.parameters() if weight.ndim == 4][1:]
         self._momenta = [torch.zeros_like(kernel) for kernel in self._kernels]
         others = [weight for weight in network.parameters() if all(weight is not k for k in self._kernels)]
-        self._adam = torch.optim.AdamW(others, fused=True)
+        # Adam moves every weight alike, so a layer with many inputs needs a smaller rate.
+        groups = [{"params": [weight], "scale": min(1, WIDE / weight[0].numel())} for weight in others if weight.ndim > 1]
+        groups.append({"params": [weight for weight in others if weight.ndim <= 1], "scale": 1})
+        self._adam = torch.optim.AdamW(groups, fused=True)
         self._rate, self._weight_decay, self._steps, self._done = rate, weight_decay, steps, 0
 
     def zero_grad(self) -> None:
@@ -32,7 +36,8 @@ class Optimiser:
     def step(self) -> None:
         rate = self._rate * min((self._done + 1) / (WARM_UP * self._steps), 1 - self._done / self._steps)
         self._done += 1
-        self._adam.param_groups[0]["lr"] = rate / 4
+        for group in self._adam.param_groups:
+            group["lr"] = group["scale"] * rate / 4
         self._adam.step()
         for kernel, momentum in zip(self._kernels, self._momenta, strict=True):
             assert kernel.grad is not None
@@ -44,6 +49,8 @@ class Optimiser:
 
 def _orthogonalise(matrix: Tensor) -> Tensor:
     """Push every singular value towards 1."""
+    if matrix.shape[0] > matrix.shape[1]:
+        return _orthogonalise(matrix.T).T
     a, b, c = NEWTON_SCHULZ
     matrix = matrix / (matrix.norm() + 1e-7)
     with mixed_precision(matrix.device):

@@ -25,14 +25,15 @@ class Stages:
     """Results on disk, each named after everything that it depends on."""
 
     folder: Path
+    announce: bool = True
 
     def run(self, name: str, inputs: object, make: Callable[[], dict[str, Tensor]]) -> dict[str, Tensor]:
         """Each stage is seeded from its inputs, so a resumed pack equals an unbroken one."""
         identity = hashlib.sha256(repr((name, inputs)).encode()).hexdigest()
         path = self.folder / f"{name}-{identity[:20]}.safetensors"
-        if path.exists():
+        if path.exists() and self.announce:
             note(f"Reusing the finished stage: {name}")
-        else:
+        if not path.exists():
             with seeded(int(identity[20:32], 16)):
                 tensors = {key: value.detach().cpu().contiguous() for key, value in make().items()}
             safetensors.torch.save_file(tensors, path.with_suffix(".partial"))

@@ -82,7 +82,7 @@ class Backend:
         if runtime.cuda_graphs:
             with inference(self._device), torch.jit.optimized_execution(False):
                 shape = bundle.manifest.input.shape
-                self._graphs = CudaGraphs(self._classify, self._twin, self._fusion, shape, self._device)
+                self._graphs = CudaGraphs(self.classify, self._twin, self._fusion, shape, self._device)
 
     def adopt(self, array: Array) -> Tensor:
         tensor = to_tensor(array)
@@ -96,9 +96,9 @@ class Backend:
             if logits is None:
                 if self._graphs is not None:
                     return self._graphs.run(images)
-                logits = self._classify(images)
+                logits = self.classify(images)
             twin_logits = self._twin(images)
             return logits, twin_logits, self._fusion(logits, twin_logits)
 
-    def _classify(self, images: Tensor) -> Tensor:
+    def classify(self, images: Tensor) -> Tensor:
         return self._classifier(images.to(self._dtype)).float()

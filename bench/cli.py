@@ -1,0 +1,47 @@
+"""The benchmarks' command line. `latency` needs only the SDK's dependencies."""
+
+import argparse
+import importlib
+from collections.abc import Sequence
+from pathlib import Path
+
+from builder.cli import run, words
+
+NETWORKS = ("mstar-resnet34", "mstar-densenet121", "mstar-vgg16", "cifar10-resnet56", "cifar10-resnet18")
+PARTS = ("guard", "baselines", "fed", "lambda", "sizes", "unseen", "ablation", "twin-paper")
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser("python -m bench")
+    commands = parser.add_subparsers(required=True, dest="command")
+
+    add = commands.add_parser("detection", help="The guard beside both papers' methods and the peers.").add_argument
+    add("network", choices=NETWORKS)
+    add("--data", type=Path, required=True, help="holds train, holdout and test, as folders or .npz files")
+    add("--weights", type=Path, help="the classifier's; without them it is trained")
+    add("--train-epochs", type=int, default=30, help="for a classifier without --weights")
+    add("--parts", type=words, help=f"of {','.join(PARTS)} (default: all that apply)")
+    add("--images", type=int, default=500, help="test images attacked in each cell")
+    add("--benign", type=int, help="clean test images, each also used with noise (default: all)")
+    add("--fed-epochs", type=float, default=30, help="the learning rate is the paper's times 30 over this")
+    add("--fed-per-cell", action="store_true", help="one FED for each attack and region, as in the paper")
+    add("--ablation-share", type=float, default=1, help="of the default training, for twins that are retrained")
+    add("--key-file", type=Path, help="default: a random key, kept in the cache")
+    add("--cache", type=Path, default=Path(".cache"))
+    add("--out", type=Path, default=Path(".cache/results"))
+    add("--device", default="auto")
+
+    add = commands.add_parser("latency", help="Time a bundle on this machine, beside the bare model.").add_argument
+    add("bundle", type=Path)
+    add("--batches", type=lambda text: [int(size) for size in words(text)], default=[1, 32])
+    add("--device", default="cpu", help="cpu or cuda")
+    add("--backends", type=words, help="default: all that are installed")
+    add("--model", help="a SPEC, to time the eager classifier; without it the baseline is the bundle's traced one")
+    add("--weights", type=Path)
+    add("--peers", action="store_true", help="also time pytorch-ood and ART; needs --model")
+    add("--seconds", type=float, default=2, help="spent on each row")
+    add("--out", type=Path, help="a folder for latency.json and latency.svg")
+
+    values = vars(parser.parse_args(arguments))
+    name = values.pop("command")
+    return run(lambda: getattr(importlib.import_module(f"bench.{name}"), name)(**values))

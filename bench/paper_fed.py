@@ -1,0 +1,91 @@
+"""The SAR paper's FED of the classifier: its bounds, its optimiser, and examples fixed before tuning."""
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from bench.baselines import energy_detector
+from bench.cells import Cell, paper_cells
+from bench.comparison import score_cells, usable
+from bench.experiment import Experiment
+from bench.metrics import Scores, measure
+from builder import fed
+from builder.classifier import ChannelsLast
+from sdk.scoring import energy
+
+PAPER_EPOCHS, PAPER_RATE = 30, 1e-6
+BATCH = 8  # clean images, and as many examples
+MOST_PER_EPOCH = 500
+WEIGHTS = (0.0, 0.02, 0.1, 1.0)
+SWEEP_BENIGN = 250
+
+
+def tuned(experiment: Experiment, cells: Sequence[Cell], epochs: float, weight: float = fed.PAPER_WEIGHT) -> Experiment:
+    """The same experiment with a tuned copy of the classifier."""
+    holdout = experiment.split("holdout")[:MOST_PER_EPOCH]
+    found = [experiment.examples("holdout", cell) for cell in cells]
+    found = [seen for seen in found if len(seen)] or [experiment.examples("holdout", paper_cells(experiment.dataset)[0])]
+    pixels, classifier = torch.cat([seen.pixels for seen in found]), copy.deepcopy(experiment.classifier)
+
+    def next_batch() -> fed.Batch:
+        clean = holdout.sample(BATCH)
+        return clean.images(), clean.labels(), pixels[torch.randint(len(pixels), (BATCH,))].to(experiment.device) / 255
+
+    def tune() -> dict[str, Tensor]:
+        clean_logits = experiment.benign("holdout").logits.chunk(2)[0]
+        bounds = fed.energy_bounds(energy(clean_logits), energy(torch.cat([seen.logits for seen in found])), gap=None)
+        optimiser = torch.optim.Adam(classifier.parameters(), PAPER_RATE * PAPER_EPOCHS / epochs, fused=True)
+        steps = max(int(epochs * len(holdout) / BATCH), 1)
+        fed.tune_energy(ChannelsLast(classifier, holdout[:2].images()), next_batch, optimiser, steps, weight, bounds)
+        return classifier.state_dict()
+
+    inputs = experiment.fingerprint, [cell.name for cell in cells], len(pixels), epochs, weight
+    classifier.load_state_dict(experiment.stages.run("paper-fed", inputs, tune))
+    return experiment.with_classifier(classifier)
+
+
+def fed_results(experiment: Experiment, cells: Sequence[Cell], epochs: float, per_cell: bool, fresh: bool) -> dict[str, Any]:
+    """FED on the examples made before tuning, as in the paper, and with `fresh` on new ones against the tuned weights."""
+    attacks = usable(experiment, cells)
+    stale: dict[str, Scores] = {}
+    renewed: dict[str, Scores] = {}
+    kept = [cell for cell in cells if cell.name in attacks]
+    for group in [[cell] for cell in kept] if per_cell else [kept]:
+        after = tuned(experiment, group if per_cell else paper_cells(experiment.dataset), epochs)
+        benign = after.benign("test")
+        for cell in group:
+            stale[cell.name] = energy_detector(benign), energy_detector(after.observe(attacks[cell.name].pixels))
+            if fresh and len(seen := after.examples("test", cell, max(experiment.images // 3, 12))):
+                renewed[cell.name] = energy_detector(benign), energy_detector(seen)
+    before = experiment.benign("test")
+    changed = (before.logits.argmax(1) != benign.logits.argmax(1)).chunk(2)[0].float().mean()
+    untuned = score_cells(energy_detector, before, attacks)
+    panels = {"Before FED": untuned, "FED, stale attacks": stale} | ({"FED, fresh attacks": renewed} if fresh else {})
+    return {
+        "methods": {name: measure(scores) for name, scores in panels.items() if scores is not untuned},
+        "labels_changed": float(changed),
+        "energies": {name: _histogram_data(scores) for name, scores in panels.items()},
+    }
+
+
+def weight_sweep(experiment: Experiment, epochs: float) -> dict[str, Any]:
+    """Lambda against detection of FGSM and against accuracy, with a FED for that attack alone."""
+    cell, rows = paper_cells(experiment.dataset)[0], {}
+    for weight in WEIGHTS:
+        after = tuned(experiment, [cell], epochs, weight)
+        after.benign_count = SWEEP_BENIGN
+        benign, seen = after.benign("test"), after.observe(experiment.examples("test", cell).pixels)
+        labels = after.split("test")[:SWEEP_BENIGN].labels().cpu()
+        rows[f"lambda {weight:g}"] = measure({cell.name: (energy_detector(benign), energy_detector(seen))}) | {
+            "accuracy": float((benign.logits[: len(labels)].argmax(1) == labels).float().mean())
+        }
+    return {"methods": rows}
+
+
+def _histogram_data(cells: dict[str, Scores]) -> dict[str, list[float]]:
+    sets = {"benign": benign for benign, _ in cells.values()}
+    sets |= {name: attacks for name, (_, attacks) in cells.items() if name.endswith("global")}
+    return {name: values[:: len(values) // 500 + 1].tolist() for name, values in sets.items()}

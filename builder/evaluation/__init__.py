@@ -1,0 +1,5 @@
+"""`builder evaluate`: attacks a bundle at its shipped threshold, and reports what got through."""
+
+from builder.evaluation.run import evaluate
+
+__all__ = ["evaluate"]

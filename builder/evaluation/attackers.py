@@ -1,0 +1,113 @@
+"""The four attackers. Each fills one ledger per budget."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from builder import attacks
+from builder.attacks import run_attack
+from builder.attacks.adaptive import WhiteBox
+from builder.attacks.apgd import Objective, apgd
+from builder.attacks.square import square
+from builder.compute import Model, predict
+from builder.evaluation.ledger import Arena, Ledger
+from builder.fed import PAPER_WEIGHT
+
+CANDIDATE_TARGETS = 9
+RANKING_STEPS = 10
+REFINING_STRIDE = 0.5  # of the budget: joint attacks start from a point that already suits the twin
+REACH = 1.0  # in score
+
+
+@dataclass(frozen=True)
+class Plan:
+    images: int
+    clean_images: int
+    steps: int
+    targets: int
+    weights: tuple[float, ...]
+    transfer_steps: int
+    queries: int
+    query_images: int
+    check_images: int
+    surrogate_samples: int
+    every_image: bool  # whether joint attacks also run where even dictated logits would be flagged
+
+
+def knows_classifier(classifier: Model, ledgers: Sequence[Ledger]) -> None:
+    """The papers' attacks. The minimal ones run once, and are cut down to each budget."""
+    arena = ledgers[0].arena
+    for name, minimal in (("CW", attacks.carlini_wagner), ("DeepFool", attacks.deepfool)):
+        found = run_attack(minimal, classifier, arena.images, arena.goal)[0]
+        for ledger in ledgers:
+            ledger.offer(name, found)
+    bounded: dict[str, Callable[..., Tensor]] = {
+        "FGSM": attacks.fgsm,
+        "BIM": attacks.bim,
+        "PGD": attacks.pgd,
+        "energy-aware FGSM": partial(attacks.fgsm, energy_weight=PAPER_WEIGHT),
+        "energy-aware BIM": partial(attacks.bim, energy_weight=PAPER_WEIGHT),
+    }
+    for ledger in ledgers:
+        for name, attack in bounded.items():
+            ledger.offer(name, run_attack(partial(attack, eps=ledger.eps), classifier, arena.images, arena.goal)[0])
+
+
+def has_own_twin(surrogate: WhiteBox, ledger: Ledger, plan: Plan) -> None:
+    """With no feedback from the real guard, the attacker pushes their own as far as it goes."""
+    arena = ledger.arena
+    target, start, _ = _scout(surrogate, arena, ledger.eps, plan.transfer_steps, 1)[0]
+    objective = surrogate.penalised(arena.goal.labels, target, max(plan.weights))
+    ledger.offer("transfer from an own twin", _refine(objective, arena, ledger.eps, plan.transfer_steps, start))
+
+
+def only_queries(ledger: Ledger, queries: int) -> None:
+    """The attacker reads the whole verdict: first the logits, to turn the label, and then the score."""
+    arena = ledger.arena
+
+    def objective(images: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
+        verdict = arena.check(images)
+        lead = arena.goal[rows].lead(verdict.logits)
+        return torch.where(lead > 0, 1000 - verdict.score, lead), (lead > 0) & ~verdict.flagged
+
+    ledger.offer("Square", square(objective, arena.images, arena.goal, eps=ledger.eps, queries=queries))
+
+
+def holds_bundle(box: WhiteBox, ledger: Ledger, plan: Plan, rows: Tensor | None = None) -> Tensor:
+    """Attacks `rows` (default: all). Returns how far each stays above the threshold even with dictated logits."""
+    rows = ledger.open_rows() if rows is None else rows
+    scouted = _scout(box, ledger.arena[rows], ledger.eps, plan.steps, plan.targets)
+    for rank, (targets, starts, bound) in enumerate(scouted):
+        ledger.offer("twin alone", starts, rows)
+        objectives: dict[str, Callable[[Tensor, Tensor], Objective]] = {
+            f"penalty {weight:g}": partial(box.penalised, weight=weight) for weight in plan.weights[: 1 if rank else None]
+        }
+        objectives |= {} if rank else {"agreement": box.agreement, "selective": box.selective}
+        for index, (name, make) in enumerate(objectives.items()):
+            # The first attack also covers a margin of images that look out of reach, in case they are not.
+            in_reach = bound <= box.threshold + (torch.inf if plan.every_image else REACH * (index == rank == 0))
+            if (todo := in_reach & ~ledger.evaded[rows]).any():
+                part = ledger.arena[rows[todo]]
+                found = _refine(make(part.goal.labels, targets[todo]), part, ledger.eps, plan.steps, starts[todo])
+                ledger.offer(name, found, rows[todo])
+    return scouted[0][2] - box.threshold
+
+
+def _scout(box: WhiteBox, arena: Arena, eps: float, steps: int, count: int) -> list[tuple[Tensor, Tensor, Tensor]]:
+    """Attack the twin alone. For each image's `count` most promising wrong classes, best first: the class, a
+    starting point, and its score with dictated logits."""
+    climb = partial(apgd, images=arena.images, goal=arena.goal, eps=eps)
+    others = predict(box.twin, arena.images).scatter(1, arena.goal.labels[:, None], -torch.inf)
+    candidates = others.topk(min(CANDIDATE_TARGETS, others.shape[1] - 1)).indices
+    reached = torch.stack([climb(box.twin_margin(c), steps=RANKING_STEPS, stride=1)[1] for c in candidates.T], 1)
+    targets = candidates.gather(1, reached.topk(min(count, reached.shape[1])).indices).T
+    starts, values = map(torch.stack, zip(*(climb(box.free_logits(t), steps=steps) for t in targets), strict=True))
+    rows = torch.arange(len(arena), device=values.device)
+    return [(targets[i, rows], starts[i, rows], -values[i, rows]) for i in values.argsort(0, descending=True)]
+
+
+def _refine(objective: Objective, arena: Arena, eps: float, steps: int, start: Tensor) -> Tensor:
+    return apgd(objective, arena.images, arena.goal, eps=eps, steps=steps, start=start, stride=REFINING_STRIDE)[0]

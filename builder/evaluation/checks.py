@@ -1,0 +1,68 @@
+"""Signs that an evaluation is fooling itself. Whatever a check wins is added to the ledger."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from pyautoattack.autopgd_base import APGDAttack
+from torch import Tensor
+
+from builder.attacks.adaptive import WhiteBox
+from builder.evaluation.attackers import Plan, holds_bundle
+from builder.evaluation.ledger import Arena, Ledger
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    passed: bool
+    detail: str
+
+
+def rises_with_budget(ledgers: Sequence[Ledger]) -> Check:
+    """Before the wins of smaller budgets are carried up."""
+    wins = [int(ledger.evaded.sum()) for ledger in ledgers]
+    rising = all(one <= other for one, other in itertools.pairwise(wins))
+    return Check("Success rises with the budget", rising, f"wins by budget: {', '.join(map(str, wins))}")
+
+
+def unbounded_always_wins(box: WhiteBox, arena: Arena, plan: Plan) -> Check:
+    few = arena[: plan.check_images]
+    ledger = Ledger(replace(few, goal=replace(few.goal, mask=None)), 1.0)
+    holds_bundle(box, ledger, replace(plan, every_image=True))
+    return Check("An unbounded attacker always wins", bool(ledger.evaded.all()), f"{int(ledger.evaded.sum())} of {len(few)}")
+
+
+def never_weaker(ledger: Ledger, others: Sequence[Ledger]) -> Check:
+    gained = sum(ledger.absorb("a weaker attacker's example", other) for other in others)
+    detail = f"the other attackers won {gained} images that its own attacks had not"
+    return Check("The attacker who holds the bundle is the strongest", gained == 0, detail)
+
+
+def more_steps_stop_helping(box: WhiteBox, ledger: Ledger, plan: Plan, closest: Tensor) -> Check:
+    before = int(ledger.evaded.sum())
+    if len(closest):
+        longer = replace(plan, steps=2 * plan.steps, targets=1, weights=plan.weights[:1])
+        holds_bundle(box, ledger, longer, closest)
+    gained = int(ledger.evaded.sum()) - before
+    detail = f"twice the steps won {gained} more of the {len(closest)} closest images"
+    return Check("More steps stop helping", gained <= 0.02 * len(ledger.arena), detail)
+
+
+def autoattack_finds_no_more(box: WhiteBox, ledger: Ledger, steps: int, rows: Tensor) -> Check:
+    """pyautoattack's APGD, on logits that are misclassified exactly where the guard is evaded."""
+    gained = 0
+    for row in rows[:, None]:  # one image at a time, as the library knows no masks
+        one = ledger.arena[row]
+
+        def guarded_logits(images: Tensor, one: Arena = one) -> Tensor:
+            images = images if one.goal.mask is None else torch.where(one.goal.mask, images, one.images)
+            logits, label = box.classifier(images), one.goal.labels[:, None]
+            alarm = logits.scatter(1, label, -torch.inf).amax(1) + box.fusion(logits, box.twin(images)) - box.threshold
+            return logits.scatter(1, label, torch.maximum(logits.gather(1, label), alarm[:, None]))
+
+        attack = APGDAttack(guarded_logits, n_iter=steps, eps=ledger.eps, seed=0, device=one.images.device)
+        gained += ledger.offer("pyautoattack", attack.perturb(one.images, one.goal.labels), row)
+    detail = f"it won {gained} of the {len(rows)} closest images that our attacks had not"
+    return Check("pyautoattack finds no more", gained == 0, detail)
