@@ -13,7 +13,7 @@ from torch import Tensor
 import builder
 from bench import networks
 from bench.cells import EPS, Cell, region_mask
-from builder import augment, data, labels
+from builder import augment, data
 from builder.attacks import Goal, run_attack
 from builder.attacks.goal import other_classes
 from builder.classifier import ChannelsLast, Classifier
@@ -91,9 +91,7 @@ class Experiment:
     def split(self, name: str) -> data.ImageSet:
         """In a fixed random order, so that the first images are a fair sample."""
         if name not in self._sets:
-            source = open_source(self._path(name))
-            decoded = data.decode(source, CONTRACTS[self.dataset], self.device)
-            labelled = replace(decoded, classes=labels.to_indices(source.labels or [], source.classes))
+            labelled = data.decode_labelled(open_source(self._path(name)), CONTRACTS[self.dataset], self.device)
             self._sets[name] = labelled[np.random.default_rng(0).permutation(len(labelled))]
         return self._sets[name]
 

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from builder import augment
 from builder.compute import in_mixed_precision
 from builder.data import ImageSet
-from builder.models import load_weights
+from builder.models import load_model, load_weights
 from builder.progress import track
 from builder.training import Optimiser
 
@@ -48,6 +48,8 @@ class ResNet56(nn.Module):
 
 
 def build(architecture: str, channels: int, weights: Path | None = None) -> nn.Module:
+    if weights is not None and architecture in ("resnet34", "densenet121"):
+        return load_model(f"torchvision:{architecture}", weights).eval()
     if architecture == "resnet56":
         network: nn.Module = ResNet56()
     else:  # VGG-16 with batch normalisation, without which it does not train from scratch in a few epochs

@@ -9,6 +9,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from torch import Tensor
 
 from builder import export, precisions, variants
+from builder.classifier import set_layout
 from builder.data import ImageSet
 from builder.detector import Guarded
 from builder.options import Options
@@ -45,6 +46,7 @@ def assemble(
 ) -> None:
     left_out: dict[str, str] = {}
     sample = splits.fit[np.arange(max(PARITY_BATCHES)) % len(splits.fit)].images().cpu()
+    set_layout(guarded, torch.contiguous_format)
     _export(guarded.cpu(), sample, manifest, folder, left_out)
 
     wanted = ["fp32"]

@@ -45,16 +45,23 @@ def count_macs(network: nn.Module, image: Tensor) -> int:
 
 
 class ChannelsLast(nn.Module):
-    """Feeds a classifier channels-last images, which makes its gradients faster, unless the classifier cannot."""
+    """Runs a classifier channels-last, which makes its gradients faster, unless the classifier cannot."""
 
     def __init__(self, classifier: nn.Module, example: Tensor) -> None:
         super().__init__()
-        self.classifier = classifier
+        self.classifier, self.layout = classifier, torch.channels_last
         try:
-            classifier(example.clone(memory_format=torch.channels_last))
-            self.layout = torch.channels_last
+            set_layout(classifier, self.layout)
+            self(example)
         except RuntimeError:  # it calls view() on a feature map
             self.layout = torch.contiguous_format
+            set_layout(classifier, self.layout)
 
     def forward(self, images: Tensor) -> Tensor:
         return self.classifier(images.clone(memory_format=self.layout))
+
+
+def set_layout(network: nn.Module, layout: torch.memory_format) -> None:
+    for weight in network.parameters():
+        if weight.ndim == 4:
+            weight.data = weight.data.to(memory_format=layout)

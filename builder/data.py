@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from builder.labels import to_indices
 from builder.progress import track
 from builder.sources import Source
 from sdk import files, inputs
@@ -134,6 +135,11 @@ def decode(
     return ImageSet(
         contract, device, pixel_file, mask_file, order, 0 * order, names, np.array(digests, "S16"), mask_digest.digest()
     )
+
+
+def decode_labelled(source: Source, contract: Contract, device: torch.device) -> ImageSet:
+    """With the classes in the source's own order, for training a classifier."""
+    return replace(decode(source, contract, device), classes=to_indices(source.labels or [], source.classes))
 
 
 def read_mask(path: Path, contract: Contract) -> np.ndarray:

@@ -97,7 +97,7 @@ def _find_contract(classifier: Classifier, holdout: Source, options: Options, de
     for channels in dict.fromkeys([expected or pixels.shape[2], pixels.shape[2], 3, 1]):
         contract = Contract(channels, height, width, fit, kind, *(options.range or (0, FULL_SCALE[kind])))
         if {classifier.mean.numel(), classifier.std.numel()} - {1, channels}:
-            failures.append(f"--mean and --std need 1 or {channels} values")
+            failures.append(f"--mean and --std need one value for each of its {channels} channels")
             continue
         try:
             predict(classifier, torch.zeros(2, *contract.shape, device=device))

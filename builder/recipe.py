@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from builder import examples, fed, hardening, keys, perturbations
-from builder.classifier import ChannelsLast
+from builder.classifier import ChannelsLast, set_layout
 from builder.compute import predict, seeded
 from builder.data import ImageSet
 from builder.detector import Guarded, attack_rows, feature_rows
@@ -102,7 +102,8 @@ class Recipe:
             bank = self._bank()
             inputs = self._inputs(train, identity, tuple(options.families), budget.fed_steps)
             twin.branch.load_state_dict(self.stages.run("energy", inputs, train_branch))
-        twin = twin.eval().requires_grad_(False).to(memory_format=torch.channels_last)
+        twin = twin.eval().requires_grad_(False)
+        set_layout(twin, torch.channels_last)
         right = sum(int((predict(twin, b.images()).argmax(1) == b.labels()).sum()) for b in self.splits.fit.batches())
         return twin, {"twin_width": width, "twin_eps": reached, "twin_accuracy": right / len(self.splits.fit)}
 

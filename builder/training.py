@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+from builder.classifier import set_layout
 from builder.compute import mixed_precision
 
 WARM_UP = 0.05
@@ -19,7 +20,8 @@ class Optimiser:
     """
 
     def __init__(self, network: nn.Module, steps: int, rate: float = 0.02, weight_decay: float = 0.05) -> None:
-        self._network = network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        set_layout(network, torch.channels_last)
+        self._network = network
         self._kernels = [weight for weight in network.parameters() if weight.ndim == 4][1:]
         self._momenta = [torch.zeros_like(kernel) for kernel in self._kernels]
         others = [weight for weight in network.parameters() if all(weight is not k for k in self._kernels)]

@@ -1,16 +1,18 @@
 """Image files and PIL images, decoded and fitted the same way for `pack` and `check`."""
 
+import io
 import os
+from contextlib import nullcontext
 from pathlib import Path
-from typing import TypeAlias
+from typing import IO, TypeAlias
 
 import numpy as np
 from PIL import Image, ImageOps
 
-from sdk.contract import FULL_SCALE, MAX_VALUES, Contract, pixel_kind
+from sdk.contract import MAX_VALUES, Contract, pixel_kind
 from sdk.errors import GuardError
 
-Source: TypeAlias = str | os.PathLike[str] | Image.Image
+Source: TypeAlias = str | os.PathLike[str] | io.BytesIO | Image.Image
 
 SUFFIXES = {".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".npy", ".pgm", ".png", ".pnm", ".ppm", ".tif", ".tiff", ".webp"}
 PILLOW_FORMATS = ("BMP", "GIF", "JPEG", "PNG", "PPM", "TIFF", "WEBP")  # none of these starts another program
@@ -55,6 +57,7 @@ def decode(source: Source, channels: int | None = None) -> np.ndarray:
     """Upright H x W x C pixels. `channels` tells the layout of files that do not record one."""
     try:
         pixels = _from_pillow(source, channels) if isinstance(source, Image.Image) else _from_file(source, channels)
+        _check_size(pixels.size)
         pixel_kind(pixels)
         return pixels
     except Exception as error:  # decoders raise many types on damaged files
@@ -76,40 +79,50 @@ def fit(pixels: np.ndarray, contract: Contract) -> np.ndarray:
     if contract.fit == "crop" and top >= 0 and left >= 0:
         return planes[:, top : top + contract.height, left : left + contract.width]
     fix = "It is too small to crop." if contract.fit else "Pack with --size and --fit to take other sizes."
-    raise GuardError(f"the image is {height} x {width}, not {contract.height} x {contract.width}. {fix}")
+    raise GuardError(f"it is {height} x {width}, not {contract.height} x {contract.width}. {fix}")
 
 
 def _name(source: Source) -> str:
-    return "a PIL image" if isinstance(source, Image.Image) else os.fspath(source)
+    return os.fspath(source) if isinstance(source, str | os.PathLike) else "the image"
 
 
-def _from_file(path: str | os.PathLike[str], channels: int | None) -> np.ndarray:
-    with open(path, "rb") as file:
+def _from_file(source: str | os.PathLike[str] | io.BytesIO, channels: int | None) -> np.ndarray:
+    """The content decides the format, not the name."""
+    with nullcontext(source) if isinstance(source, io.BytesIO) else open(source, "rb") as file:
+        file.seek(0)
         header = file.read(26)
-    if header.startswith(b"\x93NUMPY"):
-        array = np.load(path, mmap_mode="r", allow_pickle=False)
-        _check_size(array.size)
-        return to_channels_last(np.array(array), channels)
-    if header[:2] in (b"II", b"MM"):
-        import tifffile
-
-        with tifffile.TiffFile(path) as tiff:
-            series, page = tiff.series[0], tiff.pages.first
-            _check_size(series.size)
-            is_bands = page.photometric == tifffile.PHOTOMETRIC.MINISBLACK and page.samplesperpixel > 2
-            if page.bitspersample > 8 or page.samplesperpixel > 4 or len(series.pages) > 1 or is_bands:
-                pixels = np.moveaxis(series.asarray(), [series.axes.index("Y"), series.axes.index("X")], [0, 1])
-                if page.photometric == tifffile.PHOTOMETRIC.MINISWHITE:
-                    pixels = FULL_SCALE[pixel_kind(pixels)] - pixels
-                return _upright(pixels.reshape(*pixels.shape[:2], -1), page.tags.valueof(ORIENTATION_TAG, 1))
-    with Image.open(path, formats=PILLOW_FORMATS) as image:
-        if image.format == "PNG" and header[24] == 16:  # Pillow would cut 16-bit colour to 8 bits
-            import imagecodecs
+        file.seek(0)
+        if header.startswith(b"\x93NUMPY"):
+            _check_size(file.seek(0, os.SEEK_END) // 8)
+            file.seek(0)
+            return to_channels_last(np.load(file, allow_pickle=False), channels)
+        if header[:2] in (b"II", b"MM") and (pixels := _deep_tiff(file)) is not None:
+            return pixels
+        with Image.open(file, formats=PILLOW_FORMATS) as image:
+            if image.format != "PNG" or header[24] != 16:
+                return _from_pillow(image, channels)
+            import imagecodecs  # Pillow would cut 16-bit colour to 8 bits
 
             _check_size(image.width * image.height * len(image.getbands()))
-            pixels = np.atleast_3d(imagecodecs.png_decode(Path(path).read_bytes()))
-            return _upright(pixels, image.getexif().get(ORIENTATION_TAG, 1))
-        return _from_pillow(image, channels)
+            orientation = image.getexif().get(ORIENTATION_TAG, 1)
+            file.seek(0)
+            return _upright(np.atleast_3d(imagecodecs.png_decode(file.read())), orientation)
+
+
+def _deep_tiff(file: IO[bytes]) -> np.ndarray | None:
+    """More than 8 bits, or bands that are not colours. None for an ordinary picture, which Pillow reads."""
+    import tifffile
+
+    with tifffile.TiffFile(file) as tiff:
+        series, page = tiff.series[0], tiff.pages.first
+        _check_size(series.size)
+        is_bands = page.photometric == tifffile.PHOTOMETRIC.MINISBLACK and page.samplesperpixel > 2
+        if page.bitspersample <= 8 and page.samplesperpixel <= 4 and len(series.pages) == 1 and not is_bands:
+            return None
+        if page.photometric not in (tifffile.PHOTOMETRIC.MINISBLACK, tifffile.PHOTOMETRIC.RGB):
+            raise GuardError("a deep TIFF must be grey with 0 as black, or RGB. Save it that way.")
+        pixels = np.moveaxis(series.asarray(), [series.axes.index("Y"), series.axes.index("X")], [0, 1])
+        return _upright(pixels.reshape(*pixels.shape[:2], -1), page.tags.valueof(ORIENTATION_TAG, 1))
 
 
 def _from_pillow(image: Image.Image, channels: int | None) -> np.ndarray:
@@ -156,7 +169,7 @@ def _with_channels(pixels: np.ndarray, channels: int) -> np.ndarray:
     if have == channels:
         return pixels
     if channels not in (1, 3) or have > 4:
-        raise GuardError(f"the image has {have} channels, but the classifier takes {channels}.")
+        raise GuardError(f"it has {have} channels, but the classifier takes {channels}.")
     colour = pixels[:, :, : 1 if have < 3 else 3]  # without alpha
     if channels == 3 or have < 3:
         return np.broadcast_to(colour, (*pixels.shape[:2], channels))

@@ -1,5 +1,6 @@
 """Whatever a caller passes to `check`, as a stream of N x C x H x W chunks."""
 
+import io
 import os
 import sys
 from collections.abc import Iterator
@@ -37,7 +38,7 @@ def first_tensor(images: Any) -> Array | None:
 
 def is_file(item: object) -> bool:
     pillow = sys.modules.get("PIL.Image")
-    return isinstance(item, str | os.PathLike) or (pillow is not None and isinstance(item, pillow.Image))
+    return isinstance(item, str | os.PathLike | io.BytesIO) or (pillow is not None and isinstance(item, pillow.Image))
 
 
 def _is_array(item: object) -> bool:

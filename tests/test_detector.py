@@ -1,0 +1,68 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.nn import functional as F
+
+from builder import fed
+from builder.compute import seeded
+from builder.fusion import FEATURES, TWIN_ATTACK, features, fit_fusion
+from builder.keyed import BitFlip, BlockCipher, BlockShuffle
+from builder.twin import Twin, choose_width
+
+
+@given(st.binary(max_size=8), st.integers(1, 5), st.integers(2, 5))
+def test_the_shuffle_is_one_permutation_for_all_blocks_and_folds_exactly(key, channels, block):
+    shuffle, one_block = BlockShuffle(key, channels, block), torch.arange(channels * block**2.0).view(1, -1, block, block)
+    images = one_block.repeat(1, 1, 2, 3)
+    assert torch.equal(shuffle(images), shuffle(one_block).repeat(1, 1, 2, 3))
+    assert torch.equal(shuffle(one_block).flatten().sort().values, one_block.flatten())
+    kernel = one_block.flip(3) % 7
+    assert torch.equal(F.conv2d(shuffle(images), kernel, stride=block), F.conv2d(images, shuffle.fold(kernel), stride=block))
+
+
+def test_keys_differ_and_the_other_transforms_change_half_of_each_block():
+    assert not torch.equal(BlockShuffle(b"a", 3, 4).order, BlockShuffle(b"b", 3, 4).order)
+    images = torch.full((1, 3, 8, 8), 51 / 255)
+    assert BitFlip(b"a", (3, 8, 8), 4)(images).mul(255).round().unique(return_counts=True)[1].tolist() == [96, 96]
+    cipher = BlockCipher(b"a", (3, 8, 8), 4)
+    assert (cipher(images) != images).sum() == 96
+    assert (cipher.table * 255).round().sort().values.tolist() == list(range(256))
+
+
+def test_the_twin_sees_every_pixel_and_follows_the_classifiers_cost():
+    images = torch.rand(2, 2, 7, 9, requires_grad=True)
+    Twin((2, 7, 9), 3, 16, b"k", "shuffle").eval()(images)[:, 0].sum().backward()
+    assert (images.grad != 0).all()
+    assert choose_width((3, 32, 32), 10, 10**6, 48) < choose_width((3, 32, 32), 10, 10**9, 48)
+
+
+def test_fed_bounds_never_invert():
+    clean, lower = torch.tensor([-11.0]), torch.tensor([-19.0])
+    assert fed.energy_bounds(clean, lower, gap=None) == (-11, -19)
+    assert fed.energy_bounds(clean, lower) == (-11, -11 + fed.GAP)
+    assert fed.energy_hinge(torch.tensor([-10.0, -12.0]), torch.tensor([-9.0]), (-11, -7)) == 2.5
+
+
+@given(st.integers(2, 12), st.integers(0, 99))
+def test_features_do_not_depend_on_which_class_is_which(classes, seed):
+    with seeded(seed):
+        logits, twin_logits, order = torch.randn(4, classes), torch.randn(4, classes), torch.randperm(classes)
+    assert torch.allclose(features(logits, twin_logits), features(logits[:, order], twin_logits[:, order]), atol=1e-5)
+
+
+def shifted(**moves):
+    return torch.randn(400, len(FEATURES)) + torch.tensor([moves.get(name.replace(" ", "_"), 0.0) for name in FEATURES])
+
+
+def test_the_fusion_never_rewards_disagreement():
+    with seeded(0):
+        head = fit_fusion(shifted(), {"a": shifted(twin_margin=3, twin_energy=2), TWIN_ATTACK: shifted(twin_margin=-3, energy=5)})
+    assert (head.experts.weight * torch.tensor(list(FEATURES.values())) >= 0).all()
+    assert head.experts.weight[1].nonzero().flatten().tolist() == [0]
+
+
+def test_a_twin_that_does_harm_is_left_out():
+    with seeded(0):
+        head = fit_fusion(shifted(), {"a": shifted(margin=-2), TWIN_ATTACK: shifted(twin_margin=-0.5)})
+    assert head.experts.weight[:, :3].abs().sum() == pytest.approx(0)

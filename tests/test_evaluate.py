@@ -1,0 +1,75 @@
+import json
+import os
+import shutil
+from dataclasses import replace
+
+import pytest
+import torch
+from conftest import write_folder
+from selenium import webdriver
+from selenium.webdriver.common.by import By
+
+import builder
+from builder.attacks import Goal
+from builder.evaluation.attackers import Plan
+from builder.evaluation.ledger import Arena, Ledger
+from sdk import GuardError
+from sdk.bundle import Bundle
+
+PLAN = Plan(24, 150, 40, 2, (10,), 15, 60, 8, 3, 2000, False)
+MARKUP = "<img src=x onerror=\"document.title='run'\">$\\frac"
+
+
+@pytest.fixture(scope="module")
+def evaluated(bundle, splits, tmp_path_factory):
+    folder, names = tmp_path_factory.mktemp("evaluation"), [f"{digit} {MARKUP}" for digit in range(10)]
+    renamed = shutil.copytree(bundle, folder / "bundle")
+    (renamed / "manifest.json").write_bytes(replace(Bundle.open(bundle).manifest, classes=names).to_bytes())
+    data = write_folder(folder / "data", *splits["test"], names)
+    found = builder.evaluate(renamed, data=data, out=folder, effort=PLAN, eps=[4 / 255, 24 / 255, 64 / 255], device="cpu")
+    return found, folder
+
+
+def test_the_evaluation_passes_its_own_checks(evaluated):
+    found, folder = evaluated
+    assert len(found.checks) == 5 and [check for check in found.checks if not check.passed] == []
+    wins = {name: [share.count for share in shares] for name, shares in found.evasion.items()}
+    assert wins["bundle"][0] < wins["bundle"][2] and wins["classifier"][1] < wins["unguarded"][1]
+    assert json.loads((folder / "report.json").read_text())["evasion"]["bundle"][2]["count"] == wins["bundle"][2]
+
+
+def test_the_referee_enforces_the_budget_and_the_mask(guard, splits):
+    images, labels = splits["test"][0][:20] / 255, splits["test"][1][:20]
+    others, mask = images.roll(1, 0), torch.rand_like(images) < 0.9
+    tight, loose = (Ledger(Arena(guard, images, Goal(labels, mask=mask)), eps) for eps in (1 / 255, 1.0))
+    tight.offer("another image", others)
+    assert loose.offer("another image", others) > 0
+    assert (tight.examples - images).abs().max() < 1.01 / 255
+    assert torch.equal(loose.examples[~mask], images[~mask])
+    verdict = guard.check(loose.examples)
+    assert torch.equal(loose.evaded, (verdict.label != labels) & ~verdict.flagged)
+
+
+def test_a_budget_in_pixel_levels_is_refused(bundle, test_folder, tmp_path):
+    with pytest.raises(GuardError, match="8/255"):
+        builder.evaluate(bundle, data=test_folder, out=tmp_path, eps=8)
+
+
+@pytest.mark.skipif(not shutil.which("chromedriver"), reason="needs Chromium and chromedriver")
+def test_the_page_in_a_browser(evaluated):
+    found, folder = evaluated
+    options = webdriver.ChromeOptions()
+    flags = "headless disable-gpu disable-quic no-first-run disable-background-networking disable-component-update disable-sync"
+    for flag in flags.split() + ["no-sandbox"] * (hasattr(os, "geteuid") and os.geteuid() == 0):
+        options.add_argument(f"--{flag}")
+    with webdriver.Chrome(options, webdriver.ChromeService(shutil.which("chromedriver"))) as browser:
+        browser.set_window_size(500, 800)
+        browser.get((folder / "report.html").as_uri())
+        assert browser.title == "advguard evaluation"
+        assert str(found.headline("bundle")) in browser.find_element(By.ID, "summary").text
+        assert MARKUP in browser.find_element(By.ID, "classes").text
+        assert MARKUP in browser.find_element(By.TAG_NAME, "figcaption").text
+        images = browser.execute_script("return [...document.images].map(i => [i.src.slice(0, 5), i.naturalWidth > 0])")
+        assert len(images) > 4 and all(image == ["data:", True] for image in images)
+        assert browser.execute_script("return document.documentElement.scrollWidth <= innerWidth")
+        assert browser.get_log("browser") == []
