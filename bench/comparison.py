@@ -55,7 +55,9 @@ def baseline_results(experiment: Experiment, cells: Sequence[Cell]) -> dict[str,
     """STD, LID and Mahalanobis are fitted for each cell on the holdout, as in the papers: they know the attack."""
     benign, attacks, held_benign = experiment.benign("test"), usable(experiment, cells), experiment.benign("holdout")
     held = {cell.name: experiment.examples("holdout", cell) for cell in cells if cell.name in attacks}
-    train = experiment.split("train")[: min(REFERENCE_VALUES // benign.pixels[0].numel(), experiment.benign_count or 10**9)]
+    train = experiment.split("train")[
+        : min(REFERENCE_VALUES // benign.pixels[0].numel(), experiment.benign_count or 10**9)
+    ]
     reference, labels = experiment.observe(torch.from_numpy(train.pixels())), train.labels().cpu()
 
     methods = {"ED": score_cells(baselines.energy_detector, benign, attacks)}

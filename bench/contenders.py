@@ -39,12 +39,14 @@ def guards(bundle: Bundle, device: str, names: Sequence[str] | None) -> Iterator
             yield Contender(f"guard, {label}", partial(guard.check, channels_last=False), name, precision, True)
             if name == "torchscript" and device != "cpu":
                 graphed = Guard.load(bundle.folder, device, name, precision, cuda_graphs=True)
-                yield Contender(f"guard, {label}, CUDA graphs", partial(graphed.check, channels_last=False), name, precision, True)
+                yield Contender(
+                    f"guard, {label}, CUDA graphs", partial(graphed.check, channels_last=False), name, precision, True
+                )
             if name == "torchscript":
                 yield Contender(f"bare, {label}", _through_torch(guard._backend.classify, device), name, precision)  # type: ignore[attr-defined]
             elif importlib.util.find_spec("onnx"):
                 bare = backends.start(_ClassifierOnly(bundle.folder, bundle.manifest), name, runtime)
-                yield Contender(f"bare, {label}", lambda x, bare=bare: bare.run(x / np.float32(255), None), name, precision)  # type: ignore[misc]
+                yield Contender(f"bare, {label}", partial(_run_bare, bare), name, precision)
 
 
 def eager(bundle: Bundle, device: str, spec: str | None, weights: Path | None, peers: bool) -> Iterator[Contender]:
@@ -71,7 +73,8 @@ def _peers(model: Any, shape: tuple[int, int, int], device: str) -> Iterator[Con
 
     from bench import networks, peers
 
-    model, seen = copy.deepcopy(model), {}
+    model = copy.deepcopy(model)
+    seen: dict[str, Any] = {}
     networks.last_layer(model).register_forward_pre_hook(lambda _, inputs: seen.update(features=inputs[0]))
 
     def outputs(images: Any) -> tuple[Any, Any]:
@@ -83,6 +86,10 @@ def _peers(model: Any, shape: tuple[int, int, int], device: str) -> Iterator[Con
         yield Contender(name, _through_torch(lambda x, peer=peer: peer(*(t.cpu() for t in outputs(x))), device))  # type: ignore[misc]
     art, classify = peers.art_detector(shape), _through_torch(model, device)
     yield Contender("ART BinaryInputDetector", lambda x: (classify(x), art.detect(x / np.float32(255))))
+
+
+def _run_bare(backend: backends.Backend, pixels: np.ndarray) -> object:
+    return backend.run(pixels / np.float32(255), None)
 
 
 def _through_torch(model: Callable[[Any], Any], device: str) -> Callable[[np.ndarray], object]:

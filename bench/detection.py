@@ -30,15 +30,23 @@ def detection(
     device: str,
 ) -> None:
     """Parts that are not asked for keep their earlier results, and every example is cached, so a run can resume."""
-    experiment = Experiment(network, data, weights, train_epochs, images, benign, key_file, cache, resolve_device(device))
-    cells, sizes, is_sar = paper_cells(experiment.dataset), size_cells(experiment.dataset), experiment.dataset == "mstar"
+    experiment = Experiment(
+        network, data, weights, train_epochs, images, benign, key_file, cache, resolve_device(device)
+    )
+    cells, sizes, is_sar = (
+        paper_cells(experiment.dataset),
+        size_cells(experiment.dataset),
+        experiment.dataset == "mstar",
+    )
 
     def by_size() -> dict[str, Any]:
         extra = [cell for cell in family_cells(experiment.dataset) if cell.name not in {c.name for c in cells}]
         results = comparison.guard_results(experiment, sizes + extra)
         results["methods"] |= comparison.baseline_results(experiment, sizes + extra)["methods"]
         if is_sar:
-            results["methods"] |= paper_fed.fed_results(experiment, sizes + extra, fed_epochs, fed_per_cell, False)["methods"]
+            results["methods"] |= paper_fed.fed_results(experiment, sizes + extra, fed_epochs, fed_per_cell, False)[
+                "methods"
+            ]
         return results
 
     available: dict[str, Callable[[], dict[str, Any]]] = {
@@ -63,7 +71,9 @@ def detection(
         scale |= {"--train-epochs": train_epochs} if weights is None else {}
         scale |= {"--fed-epochs": fed_epochs} if is_sar and part in ("fed", "lambda", "sizes") else {}
         scale |= {"--ablation-share": ablation_share} if part in ("ablation", "twin-paper") else {}
-        flags = " ".join(f"{flag} {value:g}" for flag, value in scale.items() if value) + " --fed-per-cell" * fed_per_cell
+        flags = (
+            " ".join(f"{flag} {value:g}" for flag, value in scale.items() if value) + " --fed-per-cell" * fed_per_cell
+        )
         results[part] = available[part]() | {"flags": flags, "machine": describe_machine(str(experiment.device))}
         path.write_text(json.dumps(results))
     page = tables.render(network, results, plots.write(network, results, out))

@@ -64,7 +64,9 @@ def latency(
     print(f"{machine}. Speed-up is over: {field[0].name}.\n\n{_table(rows)}")
     if out is not None:
         out.mkdir(parents=True, exist_ok=True)
-        (out / "latency.json").write_text(json.dumps({"machine": machine, "baseline": field[0].name, "rows": rows}, indent=1))
+        (out / "latency.json").write_text(
+            json.dumps({"machine": machine, "baseline": field[0].name, "rows": rows}, indent=1)
+        )
         (out / "latency.svg").write_text(_plot(rows))
 
 
@@ -88,7 +90,11 @@ def _row(contender: Contender, field: Sequence[Contender], times: dict[str, list
     row = {"name": contender.name, "batch": batch, "p50_ms": 1e3 * p50, "p95_ms": 1e3 * p95, "p99_ms": 1e3 * p99}
     row |= {"images_per_second": round(batch / p50), "speed_up": float(np.median(times[field[0].name])) / p50}
     for other in field:
-        if contender.guarded and not other.guarded and (other.backend, other.precision) == (contender.backend, contender.precision):
+        if (
+            contender.guarded
+            and not other.guarded
+            and (other.backend, other.precision) == (contender.backend, contender.precision)
+        ):
             row["overhead_percent"] = round(100 * (p50 / np.median(times[other.name]) - 1))
     return row
 

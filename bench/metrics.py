@@ -25,7 +25,7 @@ def auroc(benign: np.ndarray, attacks: np.ndarray) -> float:
 
 def measure(cells: Mapping[str, Scores]) -> dict[str, Any]:
     """Each cell's figures, and their means over the cells with a bootstrap 95% interval."""
-    results = {
+    results: dict[str, Any] = {
         name: {
             "auroc": auroc(*scores),
             "accuracy": float(((scores[0] <= 0).mean() + (scores[1] > 0).mean()) / 2),  # for fitted detectors

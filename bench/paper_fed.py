@@ -27,7 +27,9 @@ def tuned(experiment: Experiment, cells: Sequence[Cell], epochs: float, weight: 
     """The same experiment with a tuned copy of the classifier."""
     holdout = experiment.split("holdout")[:MOST_PER_EPOCH]
     found = [experiment.examples("holdout", cell) for cell in cells]
-    found = [seen for seen in found if len(seen)] or [experiment.examples("holdout", paper_cells(experiment.dataset)[0])]
+    found = [seen for seen in found if len(seen)] or [
+        experiment.examples("holdout", paper_cells(experiment.dataset)[0])
+    ]
     pixels, classifier = torch.cat([seen.pixels for seen in found]), copy.deepcopy(experiment.classifier)
 
     def next_batch() -> fed.Batch:
@@ -47,8 +49,10 @@ def tuned(experiment: Experiment, cells: Sequence[Cell], epochs: float, weight: 
     return experiment.with_classifier(classifier)
 
 
-def fed_results(experiment: Experiment, cells: Sequence[Cell], epochs: float, per_cell: bool, fresh: bool) -> dict[str, Any]:
-    """FED on the examples made before tuning, as in the paper, and with `fresh` on new ones against the tuned weights."""
+def fed_results(
+    experiment: Experiment, cells: Sequence[Cell], epochs: float, per_cell: bool, fresh: bool
+) -> dict[str, Any]:
+    """On examples made before tuning, as in the paper; with `fresh`, also on new ones against the tuned weights."""
     attacks = usable(experiment, cells)
     stale: dict[str, Scores] = {}
     renewed: dict[str, Scores] = {}
@@ -86,6 +90,6 @@ def weight_sweep(experiment: Experiment, epochs: float) -> dict[str, Any]:
 
 
 def _histogram_data(cells: dict[str, Scores]) -> dict[str, list[float]]:
-    sets = {"benign": benign for benign, _ in cells.values()}
+    sets = {"benign": next(iter(cells.values()))[0]}
     sets |= {name: attacks for name, (_, attacks) in cells.items() if name.endswith("global")}
     return {name: values[:: len(values) // 500 + 1].tolist() for name, values in sets.items()}

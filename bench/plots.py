@@ -37,7 +37,9 @@ def _energies(panels: dict[str, dict[str, list[float]]]) -> Figure:
     for axes, (title, sets) in zip(figure.subplots(1, len(panels)), panels.items(), strict=True):
         bins = np.histogram_bin_edges(np.concatenate(list(sets.values())), 30).tolist()
         for name, values in sets.items():
-            axes.hist(values, bins, density=True, label=name, histtype="stepfilled" if name == "benign" else "step", alpha=0.7)
+            axes.hist(
+                values, bins, density=True, label=name, histtype="stepfilled" if name == "benign" else "step", alpha=0.7
+            )
         axes.set(title=title, xlabel="Energy", yticks=[])
     figure.axes[0].legend(fontsize="small")
     return figure

@@ -15,7 +15,29 @@ SUCCESS = {
 }
 
 # Means over the cells of tables 3 and 4: (AUROC, caught at 5% false alarms).
-SAR_MEANS = {'mstar-densenet121': {'STD': (0.77, 0.43), 'ED': (0.796, 0.49), 'LID': (0.875, 0.598), 'Mahalanobis': (0.895, 0.612), 'FED, stale attacks': (0.979, 0.911)}, 'mstar-resnet34': {'STD': (0.654, 0.361), 'ED': (0.829, 0.507), 'LID': (0.888, 0.691), 'Mahalanobis': (0.922, 0.701), 'FED, stale attacks': (0.972, 0.877)}, 'mstar-vgg16': {'STD': (0.667, 0.161), 'ED': (0.696, 0.226), 'LID': (0.834, 0.551), 'Mahalanobis': (0.79, 0.4), 'FED, stale attacks': (0.952, 0.766)}}
+SAR_MEANS = {
+    "mstar-densenet121": {
+        "STD": (0.77, 0.43),
+        "ED": (0.796, 0.49),
+        "LID": (0.875, 0.598),
+        "Mahalanobis": (0.895, 0.612),
+        "FED, stale attacks": (0.979, 0.911),
+    },
+    "mstar-resnet34": {
+        "STD": (0.654, 0.361),
+        "ED": (0.829, 0.507),
+        "LID": (0.888, 0.691),
+        "Mahalanobis": (0.922, 0.701),
+        "FED, stale attacks": (0.972, 0.877),
+    },
+    "mstar-vgg16": {
+        "STD": (0.667, 0.161),
+        "ED": (0.696, 0.226),
+        "LID": (0.834, 0.551),
+        "Mahalanobis": (0.79, 0.4),
+        "FED, stale attacks": (0.952, 0.766),
+    },
+}
 
 # The twin paper's tables III to V, for ResNet-18, in the order FGSM, PGD, CW, JSMA.
 TWIN_PAPER = {

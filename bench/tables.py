@@ -30,7 +30,11 @@ def render(network: str, results: dict[str, Any], figures: Sequence[str]) -> str
         "in brackets. The method is in [benchmarks](../benchmarks.md).",
         table(["Part", "Flags"], [[name, f"`{part['flags']}`"] for name, part in results.items()]),
     ]
-    main = {name: m for part in ("guard", "baselines", "fed") for name, m in results.get(part, {}).get("methods", {}).items()}
+    main = {
+        name: m
+        for part in ("guard", "baselines", "fed")
+        for name, m in results.get(part, {}).get("methods", {}).items()
+    }
     if main:
         blocks += ["## Every method", _means(main, published.SAR_MEANS.get(network, {})), *_notes(results)]
         blocks += ["### Caught at 5% false alarms", _cells(main, _caught, results.get("guard"), network)]
@@ -74,7 +78,9 @@ def _accuracy(cell: dict[str, Any], interval: bool) -> str:
 
 
 def _means(methods: Methods, paper: dict[str, tuple[float, float]]) -> str:
-    extras = [k for k in ("accuracy", "twin_accuracy", "twin_accuracy_under_pgd") if any(k in m for m in methods.values())]
+    extras = [
+        k for k in ("accuracy", "twin_accuracy", "twin_accuracy_under_pgd") if any(k in m for m in methods.values())
+    ]
     header = ["Mean over cells", "Caught at 5%", "Worst cell", "Caught at 1%", "AUROC"]
     header += [key.replace("_", " ").capitalize().replace("pgd", "PGD") for key in extras]
     header += ["Published: caught at 5%", "Published: AUROC"] * bool(paper)
@@ -90,7 +96,10 @@ def _means(methods: Methods, paper: dict[str, tuple[float, float]]) -> str:
 
 
 def _cells(
-    methods: Methods, show: Callable[[dict[str, Any], bool], str], guard: dict[str, Any] | None = None, network: str = ""
+    methods: Methods,
+    show: Callable[[dict[str, Any], bool], str],
+    guard: dict[str, Any] | None = None,
+    network: str = "",
 ) -> str:
     """With `guard`, also each attack's success. Intervals are shown for the first method; the JSON has them all."""
     success, paper = guard["success"] if guard else {}, published.SUCCESS.get(network, {})

@@ -45,7 +45,11 @@ def ablation_results(experiment: Experiment, share: float) -> dict[str, Any]:
     methods = dict(zip(subsets, _fused(experiment, recipe, default, cells, list(subsets.values())), strict=True))
     methods["without FED"] = methods.pop("without twin energy")
     methods["default"] |= _twin_accuracy(experiment, default)
-    changes: dict[str, dict[str, Any]] = {"default": {}, "no key": {"transform": "none"}, "no hardening": {"harden": False}}
+    changes: dict[str, dict[str, Any]] = {
+        "default": {},
+        "no key": {"transform": "none"},
+        "no hardening": {"harden": False},
+    }
     for name, change in changes.items():
         varied = _varied(experiment, share, fed="none", **change)
         twin = varied.twin()[0]
@@ -56,7 +60,7 @@ def ablation_results(experiment: Experiment, share: float) -> dict[str, Any]:
 
 
 def twin_paper_results(experiment: Experiment, share: float) -> dict[str, Any]:
-    """A keyed twin without hardening, and a detector on the two logit vectors for each attack, fitted on the holdout."""
+    """A keyed twin without hardening, and for each attack a detector on the two logit vectors."""
     cells, methods = paper_cells(experiment.dataset), {}
     attacks = usable(experiment, cells)
     for transform in ("shuffle", "flip", "ffx"):
@@ -71,7 +75,7 @@ def twin_paper_results(experiment: Experiment, share: float) -> dict[str, Any]:
             for cell in cells
             if cell.name in attacks and len(held := experiment.examples("holdout", cell))
         }
-        on_cw = {name: scorers["CW global"] for name in scorers}
+        on_cw = dict.fromkeys(scorers, scorers["CW global"])
         for label, chosen in ((transform, scorers), (f"{transform}, fitted on CW", on_cw)):
             scores = {name: (scorer(benign), scorer(rows(attacks[name]))) for name, scorer in chosen.items()}
             methods[label] = measure(scores) | _twin_accuracy(experiment, twin, attack=False)
@@ -80,7 +84,9 @@ def twin_paper_results(experiment: Experiment, share: float) -> dict[str, Any]:
 
 def _varied(experiment: Experiment, share: float = 1, **changes: Any) -> Recipe:
     recipe, budget = experiment.recipe, experiment.recipe.options.budget
-    shorter = replace(budget, twin_epochs=round(share * budget.twin_epochs), twin_samples=round(share * budget.twin_samples))
+    shorter = replace(
+        budget, twin_epochs=round(share * budget.twin_epochs), twin_samples=round(share * budget.twin_samples)
+    )
     return replace(recipe, options=replace(recipe.options, effort=shorter, **changes))
 
 

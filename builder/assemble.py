@@ -60,7 +60,9 @@ def assemble(
         except Exception as error:  # the converters raise many types
             left_out[precision] = f"the conversion failed: {export.first_line(error)}"
             continue
-        able = [name for name, known in backends.PRECISIONS.items() if precision in known and backends.is_installed(name)]
+        able = [
+            name for name, known in backends.PRECISIONS.items() if precision in known and backends.is_installed(name)
+        ]
         wanted += [backends.variant(name, precision) for name in able]
 
     bundle = variants.open_unsealed(folder, replace(manifest, calibration={variant: [] for variant in wanted}))
@@ -127,10 +129,14 @@ def _calibrate(
                 reference_labels, reference_missed = labels, missed
                 measured: dict[str, object] = {
                     "accuracy": float((labels == np.append(splits.calibration.classes, splits.fit.classes)).mean()),
-                    "caught": {kind: [len(trial.images[kind]) - n, len(trial.images[kind])] for kind, n in missed.items()},
+                    "caught": {
+                        kind: [len(trial.images[kind]) - n, len(trial.images[kind])] for kind, n in missed.items()
+                    },
                 }
             kept = float((labels == reference_labels).mean())
-            drop = (sum(missed.values()) - sum(reference_missed.values())) / max(sum(map(len, trial.labels.values())), 1)
+            drop = (sum(missed.values()) - sum(reference_missed.values())) / max(
+                sum(map(len, trial.labels.values())), 1
+            )
             if kept < LABELS_KEPT or drop > CAUGHT_DROP:
                 raise GuardError(
                     f"it keeps {kept:.1%} of labels and catches {100 * drop:.1f} points fewer attacks; "

@@ -5,7 +5,6 @@ from torch import Tensor
 from torch.nn import functional as F
 
 MAX_SHIFT = 0.05  # of the image's side
-MAX_GAIN = 0.25
 
 
 def uniform(images: Tensor, low: float, high: float) -> Tensor:
@@ -23,10 +22,6 @@ def shift(images: Tensor) -> Tensor:
 
 def mirror(images: Tensor) -> Tensor:
     return torch.where(uniform(images, 0, 1) < 0.5, images.flip(3), images)
-
-
-def vary_gain(images: Tensor) -> Tensor:
-    return (images * uniform(images, 1 - MAX_GAIN, 1 + MAX_GAIN)).clamp_(0, 1)
 
 
 def add_noise(images: Tensor, sigma: float | Tensor) -> Tensor:

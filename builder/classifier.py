@@ -40,8 +40,8 @@ class Classifier(nn.Module):
 def count_macs(network: nn.Module, image: Tensor) -> int:
     """Multiply-accumulates for one 1 x C x H x W image: a measure of cost that is the same on every machine."""
     with FlopCounterMode(display=False) as counter:
-        network(image)
-    return max(counter.get_total_flops() // 2, 1)
+        network(torch.cat([image, image]))
+    return max(counter.get_total_flops() // 4, 1)
 
 
 class ChannelsLast(nn.Module):

@@ -26,7 +26,9 @@ def confirm(folder: Path, classifier: nn.Module, images: ImageSet) -> Summary:
         for precision in ("fp32", "int8"):
             if backends.obstacle(bundle, backend, backends.Runtime(precision=precision)) is None:
                 check = partial(Guard.load(folder, "cpu", backend, precision).check, channels_last=False)
-                if precision == "fp32" and not np.allclose(check(pixels).logits, expected, 0, 0.01 * abs(expected).max()):
+                if precision == "fp32" and not np.allclose(
+                    check(pixels).logits, expected, 0, 0.01 * abs(expected).max()
+                ):
                     raise GuardError(f"The finished bundle differs from the classifier on the {backend} backend.")
                 latency[f"{backend} {precision}"] = _milliseconds(partial(check, pixels[:1]))
     return Summary(bundle.manifest, latency)

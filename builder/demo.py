@@ -18,7 +18,9 @@ from sdk import Guard
 
 EPS = 24 / 255
 SIDE = 16
-EFFORT = Effort(twin_width=16, twin_epochs=40, twin_samples=40_000, fed_steps=400, attack_macs=1, attack_images=(128, 128))
+EFFORT = Effort(
+    twin_width=16, twin_epochs=40, twin_samples=40_000, fed_steps=400, attack_macs=1, attack_images=(128, 128)
+)
 
 Labelled = tuple[Tensor, Tensor]
 
@@ -66,7 +68,9 @@ def demo(out: Path | None = None) -> None:
     ):
         verdict = guard.check(attacks.run_attack(attack, model, pixels / 255, attacks.Goal(labels))[0])
         fooled = (clean.label == labels) & (verdict.label != labels)
-        print(f"{name:<9} fooled the classifier {int(fooled.sum())} times; {int(verdict.flagged[fooled].sum())} flagged")
+        print(
+            f"{name:<9} fooled the classifier {int(fooled.sum())} times; {int(verdict.flagged[fooled].sum())} flagged"
+        )
 
     print("\ndigit   clean image                       after DeepFool")
     for digit, *pair in list(zip(labels.tolist(), clean.records(), verdict.records(), strict=True))[:8]:

@@ -51,15 +51,17 @@ def tune_energy(
     for _ in track(range(steps), "FED fine-tuning"):
         clean, labels, adversarial = next_batch()
         logits = forward(torch.cat([clean, adversarial]))
-        energies = energy(logits).split([len(clean), len(adversarial)])
-        bounds = bounds or energy_bounds(*(values.detach() for values in energies))
+        low, high = energy(logits).split([len(clean), len(adversarial)])
+        bounds = bounds or energy_bounds(low.detach(), high.detach())
         optimiser.zero_grad()
-        (F.cross_entropy(logits[: len(clean)], labels) + weight * energy_hinge(*energies, bounds)).backward()
+        (F.cross_entropy(logits[: len(clean)], labels) + weight * energy_hinge(low, high, bounds)).backward()
         optimiser.step()
     network.eval().requires_grad_(False).zero_grad()
 
 
-def tune_branch(branch: nn.Module, bank: Bank, train: ImageSet, families: Sequence[str], eps: float, steps: int) -> None:
+def tune_branch(
+    branch: nn.Module, bank: Bank, train: ImageSet, families: Sequence[str], eps: float, steps: int
+) -> None:
     """The twin's energy branch has one output, so it has no cross-entropy and cannot disturb the trunk."""
 
     def next_batch() -> Batch:

@@ -29,7 +29,9 @@ def read_key(path: Path) -> bytes:
     try:
         key = path.read_bytes().removeprefix(b"\xef\xbb\xbf").strip()
     except OSError as error:
-        raise GuardError(f"Cannot read the key file {path}: {error.strerror}. Leave it out for a random key.") from error
+        raise GuardError(
+            f"Cannot read the key file {path}: {error.strerror}. Leave it out for a random key."
+        ) from error
     if not key:
         raise GuardError(f"The key file {path} is empty. Put a long random secret in it.")
     return key

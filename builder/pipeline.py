@@ -50,7 +50,9 @@ def pack(
         found = recipe.attacked("trial-examples", sets.calibration, max(recipe.attack_count // 2, 8))
         names = [kind.name for kind in examples.kinds(settings.eps)]
         trial = Trial({name: found[name].numpy() for name in names}, {n: found[f"{n} labels"].numpy() for n in names})
-        manifest = Manifest(subject.contract, tuple(subject.classes), settings.false_alarm_rate, {}, {}, facts | trained)
+        manifest = Manifest(
+            subject.contract, tuple(subject.classes), settings.false_alarm_rate, {}, {}, facts | trained
+        )
         assemble(guarded, manifest, sets, trial, settings, signing_key, staging)
         result = confirm(staging, subject.classifier, sets.fit)
     note(f"Wrote {out}")
@@ -100,7 +102,9 @@ def _network(model: nn.Module | str, options: Options) -> tuple[nn.Module, Optio
     return network, options
 
 
-def _labelled(source: Source, subject: Subject, options: Options, stages: Stages, device: torch.device) -> data.ImageSet:
+def _labelled(
+    source: Source, subject: Subject, options: Options, stages: Stages, device: torch.device
+) -> data.ImageSet:
     """Where the data has no labels, the classifier's stand in."""
     images = data.decode(source, subject.contract, device, masks=options.masks, scratch=stages.folder)
     if source.labels is not None:

@@ -34,7 +34,9 @@ def write_reduced(precision: str, folder: Path, images: np.ndarray) -> None:
             path.write_bytes(half.SerializeToString())
             return
         # The last layer stays in fp32: logits in 256 steps would blur the margins that the fusion head reads.
-        last = [node.name for node in model.graph.node if node.name in classifier and node.op_type in ("Gemm", "MatMul")]
+        last = [
+            node.name for node in model.graph.node if node.name in classifier and node.op_type in ("Gemm", "MatMul")
+        ]
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
             onnx.save(model, Path(scratch, "fp32.onnx"))
             quantization.quantize_static(

@@ -1,7 +1,9 @@
 """Checks that take seconds and come before any training. Each failure names its fix."""
 
+import itertools
 import math
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -44,7 +46,7 @@ def examine(network: nn.Module, sources: Sequence[Source], options: Options, dev
     contract = _find_contract(classifier, holdout, options, device)
     macs = count_macs(classifier, torch.zeros(1, *contract.shape, device=device))
     count = int(np.clip(min(SAMPLE_MACS / macs, 2**25 / math.prod(contract.shape)), 24, 512))
-    rows = np.random.default_rng(0).permutation(len(holdout))[:count].tolist()
+    rows = _across_classes(holdout)[:count]
     images = data.decode(holdout, contract, device, rows=rows, description="Preflight").images()
     logits = _checked_logits(classifier, images)
     predictions, class_count = logits.argmax(1).cpu().numpy(), logits.shape[1]
@@ -66,6 +68,8 @@ def examine(network: nn.Module, sources: Sequence[Source], options: Options, dev
     known = order or named
     likely = labels.likely_order([known[i] for i in labels.to_indices(names, known)], predictions, known, class_count)
     if order is None:  # some classes have no folder; those that do must still come in sorted order
+        if unseen := set(named) - set(names):
+            raise GuardError(f"Cannot tell which output is {min(unseen)!r}. Name every class in order with --classes.")
         places = iter(named)
         order = [next(places) if name in named else name for name in likely]
     truth = labels.to_indices(names, order)
@@ -85,12 +89,21 @@ def examine(network: nn.Module, sources: Sequence[Source], options: Options, dev
     return Subject(classifier, contract, order, macs)
 
 
+def _across_classes(source: Source) -> list[int]:
+    """The rows in a random order, except that the classes take turns."""
+    turns: dict[str, Iterator[int]] = defaultdict(itertools.count)
+    rows = np.random.default_rng(0).permutation(len(source)).tolist()
+    return sorted(rows, key=lambda row: next(turns[source.labels[row] if source.labels else ""]))
+
+
 def _find_contract(classifier: Classifier, holdout: Source, options: Options, device: torch.device) -> Contract:
-    """Depth and size come from the first image, and the channels are the first count that the classifier accepts."""
-    item = holdout.item(0)
+    """Depth and size come from the first images, and the channels are the first count that the classifier accepts."""
     expected = next((weight.shape[1] for weight in classifier.network.parameters() if weight.ndim == 4), None)
-    pixels = files.decode(item, expected) if inputs.is_file(item) else files.to_channels_last(item, expected)
-    kind = pixel_kind(pixels)
+    items = map(holdout.item, range(min(len(holdout), 8)))
+    decoded = [(files.decode if inputs.is_file(item) else files.to_channels_last)(item, expected) for item in items]
+    pixels, kind = decoded[0], pixel_kind(decoded[0])
+    if kind == "float" and not options.range and all(abs(255 * x - (255 * x).round()).max() < 1e-3 for x in decoded):
+        kind = "uint8"  # 8-bit images after ToTensor: attacks on them must survive 8-bit rounding too
     height, width = options.size or pixels.shape[:2]
     fit = options.fit or ("resize" if options.size else None)
     failures = []
@@ -115,14 +128,18 @@ def _find_contract(classifier: Classifier, holdout: Source, options: Options, de
 def _checked_logits(classifier: Classifier, images: Tensor) -> Tensor:
     logits = predict(classifier, images)
     if len(logits) != len(images) or not logits.isfinite().all():
-        raise GuardError("The classifier must give one row of finite logits per image. Check --mean, --std and weights.")
+        raise GuardError(
+            "The classifier must give one row of finite logits per image. Check --mean, --std and weights."
+        )
     refuse_probabilities(logits)
     if logits.shape[1] == 2 and torch.equal(logits[:, 0], -logits[:, 1]) and (logits[:, 1] - 0.25).abs().max() <= 0.25:
         raise GuardError("The classifier's one output is a probability. Remove its final sigmoid to return the logit.")
     try:
         alone = predict(classifier, images[:1])
-    except RuntimeError as error:
-        raise GuardError("The classifier takes one batch size only. Export it with a dynamic batch size.") from error
+    except (RuntimeError, ValueError) as error:
+        raise GuardError(
+            "The classifier fails on a batch of one. Export it in eval mode, with a dynamic batch size."
+        ) from error
     if not torch.allclose(alone, logits[:1], atol=0.01 * float(logits.abs().max())):
         raise GuardError(
             "The classifier's logits change with the batch or from call to call. Call eval() before you trace or "

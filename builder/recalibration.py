@@ -9,13 +9,13 @@ import numpy as np
 import torch
 
 from builder import data, keys, splits, variants
+from builder.progress import note
 from builder.sources import open_source
 from builder.summary import Summary
 from builder.workspace import publishing
 from sdk import calibration
 from sdk.bundle import SIGNATURE, Bundle
 from sdk.errors import GuardError
-from builder.progress import note
 
 
 def calibrate(

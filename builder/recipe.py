@@ -66,7 +66,10 @@ class Recipe:
         truth, before = torch.cat([part.labels() for part in holdout]), holdout_labels()
         classifier.load_state_dict(self.stages.run("classifier", self._inputs(self.splits.train, steps), tune))
         after = holdout_labels()
-        changed, drop = int((before != after).sum()), float(((before == truth).sum() - (after == truth).sum()) / len(truth))
+        changed, drop = (
+            int((before != after).sum()),
+            float(((before == truth).sum() - (after == truth).sum()) / len(truth)),
+        )
         note(f"FED changed {changed} of {len(truth)} holdout labels; accuracy changed by {-100 * drop:+.1f} points.")
         if drop > self.options.max_accuracy_drop:
             raise GuardError(
@@ -83,7 +86,9 @@ class Recipe:
             width = choose_width(shape, class_count, self.subject.macs, budget.twin_width)
         with seeded(secret):
             twin = Twin(shape, class_count, width, self.key, options.transform).to(train.device)
-            mirror = hardening.keeps_labels_when_mirrored(self.target, train.sample(min(self.attack_count, 96)).images())
+            mirror = hardening.keeps_labels_when_mirrored(
+                self.target, train.sample(min(self.attack_count, 96)).images()
+            )
         samples, eps = min(budget.twin_epochs * len(train), budget.twin_samples), options.eps * options.harden
 
         def train_trunk() -> dict[str, Tensor]:
@@ -113,7 +118,9 @@ class Recipe:
         found = self.attacked("fusion-examples", fit, self.attack_count)
         note("Fitting the fusion head")
         benign = examples.benign(fit, max(BENIGN_PER_ATTACK_IMAGE * self.attack_count, 3 * len(fit)), eps)
-        return feature_rows(self.target, twin, benign), attack_rows(self.target, twin, fit, found, self.options.families, eps)
+        return feature_rows(self.target, twin, benign), attack_rows(
+            self.target, twin, fit, found, self.options.families, eps
+        )
 
     def attacked(self, name: str, images: ImageSet, count: int) -> dict[str, Tensor]:
         def attack() -> dict[str, Tensor]:

@@ -60,7 +60,9 @@ def _npz(path: Path) -> Source:
     try:
         with np.load(path, allow_pickle=False) as archive:
             if "images" not in archive:
-                raise GuardError(f"{path} holds {', '.join(archive)}, but no `images`. Save images, labels and classes.")
+                raise GuardError(
+                    f"{path} holds {', '.join(archive)}, but no `images`. Save images, labels and classes."
+                )
             labels, classes = archive.get("labels"), archive.get("classes")
             item, count = _rows_of(archive.zip, "images.npy")
     except (OSError, ValueError, TypeError, EOFError, zipfile.BadZipFile) as error:
@@ -81,7 +83,9 @@ def _rows_of(archive: zipfile.ZipFile, member: str) -> tuple[Callable[[int], np.
 
 def _dataset(dataset: Any) -> Source:
     if not (hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")):
-        raise GuardError(f"Cannot take data from a {type(dataset).__name__}. Pass a path, an array or a map-style Dataset.")
+        raise GuardError(
+            f"Cannot take data from a {type(dataset).__name__}. Pass a path, an array or a map-style Dataset."
+        )
     if not len(dataset) or not isinstance(dataset[0], tuple | list | dict):
         return _indexed(len(dataset), dataset.__getitem__, None, None)
     first = dataset[0]

@@ -16,14 +16,22 @@ class Summary:
     def __str__(self) -> str:
         manifest, about, contract = self.manifest, self.manifest.about, self.manifest.input
         rows = [
-            ("Input", f"{' x '.join(map(str, contract.shape))}, {contract.kind} in [{contract.low:g}, {contract.high:g}]"),
+            (
+                "Input",
+                f"{' x '.join(map(str, contract.shape))}, {contract.kind} in [{contract.low:g}, {contract.high:g}]",
+            ),
             ("Other sizes", f"files: {contract.fit or 'refused'}; arrays: refused"),
-            ("Classes", f"{len(manifest.classes)}: {', '.join(manifest.classes[:12])}{', ...' * (len(manifest.classes) > 12)}"),
+            (
+                "Classes",
+                f"{len(manifest.classes)}: {', '.join(manifest.classes[:12])}{', ...' * (len(manifest.classes) > 12)}",
+            ),
             ("Images", ", ".join(f"{count} {name}" for name, count in about["images"].items())),
             ("Duplicates left out", about["duplicates"]),
         ]
         if about["model_labelled"]:
-            rows.append(("Labels", f"{' and '.join(about['model_labelled'])} unlabelled: the classifier's labels stand in"))
+            rows.append(
+                ("Labels", f"{' and '.join(about['model_labelled'])} unlabelled: the classifier's labels stand in")
+            )
         if "holdout" not in about["model_labelled"]:
             rows.append(("Classifier accuracy", f"{about['accuracy']:.1%} on the holdout"))
         if "fed_changed_labels" in about:

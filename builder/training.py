@@ -26,7 +26,9 @@ class Optimiser:
         self._momenta = [torch.zeros_like(kernel) for kernel in self._kernels]
         others = [weight for weight in network.parameters() if all(weight is not k for k in self._kernels)]
         # Adam moves every weight alike, so a layer with many inputs needs a smaller rate.
-        groups = [{"params": [weight], "scale": min(1, WIDE / weight[0].numel())} for weight in others if weight.ndim > 1]
+        groups = [
+            {"params": [weight], "scale": min(1, WIDE / weight[0].numel())} for weight in others if weight.ndim > 1
+        ]
         groups.append({"params": [weight for weight in others if weight.ndim <= 1], "scale": 1})
         self._adam = torch.optim.AdamW(groups, fused=True)
         self._rate, self._weight_decay, self._steps, self._done = rate, weight_decay, steps, 0

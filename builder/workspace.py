@@ -5,7 +5,6 @@ import hashlib
 import json
 import os
 import shutil
-import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -51,7 +50,7 @@ class Stages:
 @contextlib.contextmanager
 def work_folder(out: Path, chosen: Path | None) -> Iterator[Stages]:
     """A private folder. The default one, beside `out`, outlives only a pack that stops with stages finished."""
-    folder = chosen or out.with_name(f".{out.name}.work")
+    folder = chosen or out.with_name(f".{out.name}.advguard-work")
     if folder.resolve().is_relative_to(out):
         raise GuardError("--work-dir holds the key, so it must lie outside --out.")
     with _writing(folder):
@@ -70,24 +69,26 @@ def work_folder(out: Path, chosen: Path | None) -> Iterator[Stages]:
 def publishing(out: Path) -> Iterator[Path]:
     """An empty folder that becomes `out` if the block succeeds. Only its owner can read it: it holds the key."""
     _refuse_foreign_files(out)
+    staging, previous = (out.with_name(f".{out.name}.advguard-{role}") for role in ("new", "old"))
+
+    def tidy() -> None:
+        if previous.exists() and not out.exists():
+            previous.rename(out)
+        for leftover in (staging, previous):
+            shutil.rmtree(leftover, ignore_errors=True)
+
     with _writing(out):
         out.parent.mkdir(parents=True, exist_ok=True)
-        staging = Path(tempfile.mkdtemp(prefix=f".{out.name}.", suffix=".new", dir=out.parent))
+        tidy()  # after a process that was killed
+        staging.mkdir(mode=0o700)
     try:
         yield staging
         _refuse_foreign_files(out)
-        previous = staging.with_suffix(".old")
         if out.exists():
             out.rename(previous)
-        try:
-            staging.rename(out)
-        except BaseException:
-            if previous.exists():
-                previous.rename(out)
-            raise
-        shutil.rmtree(previous, ignore_errors=True)
+        staging.rename(out)
     finally:
-        shutil.rmtree(staging, ignore_errors=True)
+        tidy()
 
 
 def _refuse_foreign_files(out: Path) -> None:

@@ -1,8 +1,9 @@
 """MSTAR from download to report.
 
     git clone --depth 1 https://github.com/waterdisappear/Data-Bias-in-MSTAR   # CC BY-NC 4.0
-    python examples/mstar.py Data-Bias-in-MSTAR/data/SOC/TRAIN Data-Bias-in-MSTAR/data/SOC/TEST mstar/
+    python examples/mstar.py TRAIN TEST mstar/
 
+TRAIN and TEST are that repository's two folders for the standard operating condition (SOC).
 It lays out mstar/data, trains a ResNet-34, packs it into mstar/bundle and writes mstar/report.
 """
 
@@ -43,5 +44,7 @@ torch.save(model.state_dict(), given.out / "classifier.pt")
 
 bundle = given.out / "bundle"
 sizing = {"size": given.size, "fit": "crop"}
-print(builder.pack(model, train=folders["train"], holdout=folders["holdout"], out=bundle, effort=given.effort, **sizing))
+print(
+    builder.pack(model, train=folders["train"], holdout=folders["holdout"], out=bundle, effort=given.effort, **sizing)
+)
 print(builder.evaluate(bundle, data=folders["test"], out=given.out / "report", effort=given.effort))

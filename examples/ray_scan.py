@@ -1,6 +1,6 @@
 """Scan an archive with Ray Data. Needs ray[data].
 
-    python examples/ray_scan.py bundle/ archive/ verdicts/
+python examples/ray_scan.py bundle/ archive/ verdicts/
 """
 
 import os
@@ -15,7 +15,9 @@ from builder.scan import judge_files
 from sdk import Guard
 from sdk.files import list_images
 
-SCHEMA = pyarrow.schema({"file": "string", "class": "string", "flagged": "bool", "p_value": "float64", "reason": "string"})
+SCHEMA = pyarrow.schema(
+    {"file": "string", "class": "string", "flagged": "bool", "p_value": "float64", "reason": "string"}
+)
 
 
 class Judge:

@@ -1,6 +1,6 @@
 """Attack a bundle with foolbox, through `guard.differentiable()`. Needs foolbox.
 
-    python examples/red_team.py bundle/ images/
+python examples/red_team.py bundle/ images/
 """
 
 import sys

@@ -1,7 +1,7 @@
 """An HTTP service that batches requests, with Prometheus metrics. Needs fastapi, uvicorn and prometheus-client.
 
-    BUNDLE=bundle/ uvicorn --factory examples.service:create_app
-    curl --data-binary @image.png http://127.0.0.1:8000/check
+BUNDLE=bundle/ uvicorn --factory examples.service:create_app
+curl --data-binary @image.png http://127.0.0.1:8000/check
 """
 
 import asyncio

@@ -37,4 +37,4 @@ def to_tensor(array: Array) -> Array:
     if is_tensor(array):
         return array.detach()
     # torch takes neither negative strides, foreign byte order nor read-only memory.
-    return sys.modules["torch"].from_numpy(np.require(array, array.dtype.newbyteorder("="), "CAW"))
+    return sys.modules["torch"].from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "A", "W"]))

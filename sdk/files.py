@@ -73,7 +73,7 @@ def fit(pixels: np.ndarray, contract: Contract) -> np.ndarray:
     if contract.fit == "resize":
         size, dtype = (contract.width, contract.height), pixels.dtype.type
         planes = planes if dtype is np.uint8 else planes.astype(np.float32)
-        resized = np.stack([Image.fromarray(plane).resize(size, Image.Resampling.BILINEAR) for plane in planes])
+        resized = np.array([Image.fromarray(plane).resize(size, Image.Resampling.BILINEAR) for plane in planes])
         return resized.round().astype(dtype) if dtype is np.uint16 else resized
     top, left = (height - contract.height) // 2, (width - contract.width) // 2
     if contract.fit == "crop" and top >= 0 and left >= 0:

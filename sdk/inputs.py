@@ -55,7 +55,9 @@ def _one_image(item: Any, contract: Contract, channels_last: bool | None) -> Arr
 
         return read_image(item, contract)
     if not _is_array(item):
-        raise GuardError(f"Cannot check a {type(item).__name__}. Pass a tensor, array, PIL image, path or list of them.")
+        raise GuardError(
+            f"Cannot check a {type(item).__name__}. Pass a tensor, array, PIL image, path or list of them."
+        )
     batch = contract.as_batch(item, channels_last)
     if len(batch) != 1:
         raise GuardError(f"Each item of a list must be one image, but one has shape {tuple(item.shape)}.")

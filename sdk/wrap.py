@@ -47,7 +47,7 @@ def _contract_of(image: Any, channels_last: bool | None) -> Contract:
         from sdk.files import decode
 
         height, width, channels = decode(image).shape
-        return Contract({2: 1, 4: 3}.get(channels, channels), height, width)  # without alpha
+        return Contract(channels - (channels in (2, 4)), height, width)  # without alpha
     shape = tuple(image.shape)
     if len(shape) not in (2, 3):
         raise GuardError(f"The holdout must be a batch of images, but its first item has shape {shape}.")

@@ -13,7 +13,9 @@ from builder.cli import main
 from builder.options import Effort
 from sdk import Guard
 
-settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, suppress_health_check=list(HealthCheck))
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, max_examples=30, suppress_health_check=list(HealthCheck)
+)
 settings.load_profile("seeded")
 
 SMALL = Effort(16, 12, 12_000, 150, 1, (96, 96))

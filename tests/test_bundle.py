@@ -75,7 +75,9 @@ def test_any_change_to_the_manifest_is_a_guard_error(guard, data):
 
 def test_probes_catch_a_runtime_that_computes_something_else(bundle_copy, guard):
     stored = safetensors.numpy.load_file(bundle_copy / "probes.safetensors")
-    safetensors.numpy.save_file(stored | {"fp32.logits": stored["fp32.logits"] * 1.1}, bundle_copy / "probes.safetensors")
+    safetensors.numpy.save_file(
+        stored | {"fp32.logits": stored["fp32.logits"] * 1.1}, bundle_copy / "probes.safetensors"
+    )
     (bundle_copy / "manifest.json").unlink()
     (bundle_copy / "manifest.json").write_bytes(open_unsealed(bundle_copy, guard.bundle.manifest).manifest.to_bytes())
     with pytest.raises(GuardError, match="does not reproduce"):

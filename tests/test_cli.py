@@ -24,7 +24,11 @@ def files(guard, pixels, tmp_path):
 def test_check_tells_clean_from_flagged_from_failed(bundle, files):
     assert [command("check", bundle, *files[:count])[0] for count in (1, 2, 3)] == [0, 1, 2]
     _, printed, errors = command("check", bundle, *reversed(files), "--json")
-    assert [(row["flagged"], bool(row["error"])) for row in json.loads(printed)] == [(True, True), (True, False), (False, False)]
+    assert [(row["flagged"], bool(row["error"])) for row in json.loads(printed)] == [
+        (True, True),
+        (True, False),
+        (False, False),
+    ]
     assert "broken.png" in errors
     assert command("check", bundle.parent / "absent", files[0])[0] == 2
 
@@ -33,7 +37,7 @@ def test_file_names_stay_text(bundle, files, monkeypatch):
     monkeypatch.chdir(files[0].parent)
     name = files[0].rename('=SUM(1,2) "x"\n\x1b[2J.png').name
     (row,) = csv.DictReader(io.StringIO(command("check", bundle, name, "--csv")[1]))
-    assert row["file"] == "'=SUM(1,2) \"x\"\\n\\x1b[2J.png"
+    assert row["file"] == '\'=SUM(1,2) "x"\\n\\x1b[2J.png'
     table = command("check", bundle, name)[1]
     assert "\x1b" not in table and len(table.splitlines()) == 2
     assert json.loads(command("check", bundle, name, "--json")[1])[0]["file"] == name
@@ -48,7 +52,9 @@ def test_calibrate_moves_the_threshold_to_the_field(bundle, guard, splits, tmp_p
     renewed = Guard.load(tmp_path / "new")
     assert renewed.check(field).flagged.float().mean() <= 0.05 < guard.check(field).flagged.float().mean()
     np.testing.assert_allclose(renewed.check(field).score, guard.check(field).score, atol=2e-3)
-    status, _, errors = command("calibrate", bundle, "--holdout", folder, "--out", tmp_path / "x", "--false-alarm-rate", "0.1%")
+    status, _, errors = command(
+        "calibrate", bundle, "--holdout", folder, "--out", tmp_path / "x", "--false-alarm-rate", "0.1%"
+    )
     assert status == 2 and "2995" in errors
 
 
@@ -62,7 +68,17 @@ def test_pack_from_the_command_line(model, test_folder, tmp_path, monkeypatch):
     torch.jit.trace(model, torch.zeros(2, 1, 16, 16)).save(tmp_path / "model.pt")
     (tmp_path / "key").write_bytes(b"\xef\xbb\xbfsecret\r\n")
     status, printed, _ = command(
-        *("pack", "--model", tmp_path / "model.pt", "--holdout", test_folder, "--out", tmp_path / "out", "--effort", "quick"),
+        *(
+            "pack",
+            "--model",
+            tmp_path / "model.pt",
+            "--holdout",
+            test_folder,
+            "--out",
+            tmp_path / "out",
+            "--effort",
+            "quick",
+        ),
         *("--eps", "16/255", "--size", "16x16", "--key-file", tmp_path / "key", "--precisions", "none"),
     )
     assert status == 0 and "Latency" in printed and "Caught, DeepFool" in printed

@@ -13,12 +13,17 @@ from builder.twin import Twin, choose_width
 
 @given(st.binary(max_size=8), st.integers(1, 5), st.integers(2, 5))
 def test_the_shuffle_is_one_permutation_for_all_blocks_and_folds_exactly(key, channels, block):
-    shuffle, one_block = BlockShuffle(key, channels, block), torch.arange(channels * block**2.0).view(1, -1, block, block)
+    shuffle, one_block = (
+        BlockShuffle(key, channels, block),
+        torch.arange(channels * block**2.0).view(1, -1, block, block),
+    )
     images = one_block.repeat(1, 1, 2, 3)
     assert torch.equal(shuffle(images), shuffle(one_block).repeat(1, 1, 2, 3))
     assert torch.equal(shuffle(one_block).flatten().sort().values, one_block.flatten())
     kernel = one_block.flip(3) % 7
-    assert torch.equal(F.conv2d(shuffle(images), kernel, stride=block), F.conv2d(images, shuffle.fold(kernel), stride=block))
+    assert torch.equal(
+        F.conv2d(shuffle(images), kernel, stride=block), F.conv2d(images, shuffle.fold(kernel), stride=block)
+    )
 
 
 def test_keys_differ_and_the_other_transforms_change_half_of_each_block():
@@ -57,7 +62,9 @@ def shifted(**moves):
 
 def test_the_fusion_never_rewards_disagreement():
     with seeded(0):
-        head = fit_fusion(shifted(), {"a": shifted(twin_margin=3, twin_energy=2), TWIN_ATTACK: shifted(twin_margin=-3, energy=5)})
+        head = fit_fusion(
+            shifted(), {"a": shifted(twin_margin=3, twin_energy=2), TWIN_ATTACK: shifted(twin_margin=-3, energy=5)}
+        )
     assert (head.experts.weight * torch.tensor(list(FEATURES.values())) >= 0).all()
     assert head.experts.weight[1].nonzero().flatten().tolist() == [0]
 

@@ -26,7 +26,9 @@ def evaluated(bundle, splits, tmp_path_factory):
     renamed = shutil.copytree(bundle, folder / "bundle")
     (renamed / "manifest.json").write_bytes(replace(Bundle.open(bundle).manifest, classes=names).to_bytes())
     data = write_folder(folder / "data", *splits["test"], names)
-    found = builder.evaluate(renamed, data=data, out=folder, effort=PLAN, eps=[4 / 255, 24 / 255, 64 / 255], device="cpu")
+    found = builder.evaluate(
+        renamed, data=data, out=folder, effort=PLAN, eps=[4 / 255, 24 / 255, 64 / 255], device="cpu"
+    )
     return found, folder
 
 
@@ -59,7 +61,8 @@ def test_a_budget_in_pixel_levels_is_refused(bundle, test_folder, tmp_path):
 def test_the_page_in_a_browser(evaluated):
     found, folder = evaluated
     options = webdriver.ChromeOptions()
-    flags = "headless disable-gpu disable-quic no-first-run disable-background-networking disable-component-update disable-sync"
+    flags = "headless disable-gpu disable-quic no-first-run disable-sync"
+    flags += " disable-background-networking disable-component-update"
     for flag in flags.split() + ["no-sandbox"] * (hasattr(os, "geteuid") and os.geteuid() == 0):
         options.add_argument(f"--{flag}")
     with webdriver.Chrome(options, webdriver.ChromeService(shutil.which("chromedriver"))) as browser:

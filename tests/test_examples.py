@@ -59,7 +59,9 @@ def test_red_team(example, bundle, test_folder):
 
 def test_service(bundle, guard, test_folder, monkeypatch):
     monkeypatch.setenv("BUNDLE", str(bundle))
-    server = uvicorn.Server(uvicorn.Config(runpy.run_path(str(EXAMPLES / "service.py"))["create_app"](), log_level="error"))
+    server = uvicorn.Server(
+        uvicorn.Config(runpy.run_path(str(EXAMPLES / "service.py"))["create_app"](), log_level="error")
+    )
     paths = list_images(test_folder)[::5]
     with socket.create_server(("127.0.0.1", 0)) as listener:
         thread = threading.Thread(target=server.run, args=[[listener]])
@@ -74,7 +76,9 @@ def test_service(bundle, guard, test_folder, monkeypatch):
             server.should_exit = True
             thread.join()
     records = guard.check(paths).records()
-    assert answers == [{"class": None if row["flagged"] else row["class"], "flagged": row["flagged"]} for row in records]
+    assert answers == [
+        {"class": None if row["flagged"] else row["class"], "flagged": row["flagged"]} for row in records
+    ]
     assert f"advguard_batch_size_sum {len(paths)}.0" in metrics
 
 

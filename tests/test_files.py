@@ -21,7 +21,15 @@ def planes(pixels):
 
 @pytest.mark.parametrize(
     ("mode", "name"),
-    [("RGB", "a.BMP"), ("RGBA", "a.png"), ("P", "a.png"), ("P", "a.gif"), ("P", "a.tif"), ("CMYK", "a.tif"), ("RGBA", "a.tif")],
+    [
+        ("RGB", "a.BMP"),
+        ("RGBA", "a.png"),
+        ("P", "a.png"),
+        ("P", "a.gif"),
+        ("P", "a.tif"),
+        ("CMYK", "a.tif"),
+        ("RGBA", "a.tif"),
+    ],
 )
 def test_colour_modes_read_as_the_clean_file(mode, name, tmp_path):
     image = Image.fromarray(COLOUR)
@@ -78,8 +86,12 @@ def test_float_chips_use_the_declared_range(tmp_path):
 def test_crop_and_resize():
     image = Image.fromarray(COLOUR)
     assert (read_image(image, Contract(3, 4, 4, "crop")) == planes(COLOUR[1:5, 2:6])).all()
-    assert (read_image(image, Contract(3, 4, 5, "resize")) == planes(np.asarray(image.resize((5, 4), Image.BILINEAR)))).all()
-    assert (read_image(Image.fromarray(np.full((6, 9), 40_000, np.uint16)), Contract(1, 4, 5, "resize")) == 40_000).all()
+    assert (
+        read_image(image, Contract(3, 4, 5, "resize")) == planes(np.asarray(image.resize((5, 4), Image.BILINEAR)))
+    ).all()
+    assert (
+        read_image(Image.fromarray(np.full((6, 9), 40_000, np.uint16)), Contract(1, 4, 5, "resize")) == 40_000
+    ).all()
     for contract, message in ((Contract(3, 8, 8, "crop"), "too small"), (Contract(3, 4, 4), "--fit")):
         with pytest.raises(GuardError, match=message):
             read_image(image, contract)

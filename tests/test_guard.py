@@ -28,7 +28,11 @@ def test_labels_are_the_classifiers_and_backends_agree(any_guard, guard, model, 
     logits = model(torch.from_numpy(pixels) / 255)
     assert verdict.label.tolist() == logits.argmax(1).tolist()
     np.testing.assert_allclose(verdict.energy, -logits.logsumexp(1), atol=1e-3)
-    assert verdict.flagged.tolist() == (verdict.score > any_guard.threshold).tolist() == guard.check(pixels).flagged.tolist()
+    assert (
+        verdict.flagged.tolist()
+        == (verdict.score > any_guard.threshold).tolist()
+        == guard.check(pixels).flagged.tolist()
+    )
 
 
 @pytest.mark.parametrize("attack", [partial(attacks.pgd, eps=demo.EPS), attacks.deepfool, attacks.jsma])
@@ -165,7 +169,13 @@ def test_each_precision_has_its_own_calibration_or_is_left_out(bundle, guard, pi
 
 @pytest.mark.parametrize(
     "options",
-    [{"backend": "tensorflow"}, {"precision": "int4"}, {"device": "tpu"}, {"device": "cuda:99"}, {"providers": ["None"]}],
+    [
+        {"backend": "tensorflow"},
+        {"precision": "int4"},
+        {"device": "tpu"},
+        {"device": "cuda:99"},
+        {"providers": ["None"]},
+    ],
 )
 def test_what_cannot_run_is_refused(bundle, options):
     with pytest.raises(GuardError):

@@ -6,7 +6,9 @@ import pytest
 ROOT = Path(__file__).parents[1]
 
 
-@pytest.mark.parametrize(("package", "forbidden"), [("sdk", {"builder", "bench"}), ("builder", {"bench"}), ("bench", set())])
+@pytest.mark.parametrize(
+    ("package", "forbidden"), [("sdk", {"builder", "bench"}), ("builder", {"bench"}), ("bench", set())]
+)
 def test_imports_point_one_way(package, forbidden):
     imported = set()
     for path in (ROOT / package).rglob("*.py"):

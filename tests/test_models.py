@@ -83,7 +83,13 @@ def test_mistakes_name_their_fix(tmp_path):
 
 def test_logits_are_found_in_any_output():
     logits = torch.randn(2, 3)
-    for output in ((logits, None), [logits], {"out": logits}, {"logits": logits, "x": 1}, argparse.Namespace(logits=logits)):
+    for output in (
+        (logits, None),
+        [logits],
+        {"out": logits},
+        {"logits": logits, "x": 1},
+        argparse.Namespace(logits=logits),
+    ):
         assert as_logits(output) is logits
     assert as_logits(logits[:, :, None, None]).shape == (2, 3)
     assert as_logits(torch.tensor([2.0, -2.0])).tolist() == [[-1, 1], [1, -1]]

@@ -6,7 +6,9 @@ import pytest
 from sdk import Monitor, calibration
 
 CALIBRATION = np.sort(np.random.default_rng(0).normal(size=400))
-GUARD = SimpleNamespace(false_alarm_rate=0.05, calibration_scores=CALIBRATION, threshold=calibration.threshold(CALIBRATION, 0.05))
+GUARD = SimpleNamespace(
+    false_alarm_rate=0.05, calibration_scores=CALIBRATION, threshold=calibration.threshold(CALIBRATION, 0.05)
+)
 
 
 def feed(monitor, count, shift=0.0, seed=1):

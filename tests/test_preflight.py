@@ -57,7 +57,9 @@ class Spread(nn.Module):
         return self.mix(self.model(x))
 
 
-@pytest.mark.parametrize("order", [[str(n) for n in range(12)], sorted(str(n) for n in range(12)), list("abcdefghijkl")])
+@pytest.mark.parametrize(
+    "order", [[str(n) for n in range(12)], sorted(str(n) for n in range(12)), list("abcdefghijkl")]
+)
 def test_numbered_folders_and_missing_classes_get_the_right_labels(prepared, model, holdout, tmp_path, order):
     places = [0, 1, 2, 3, 5, 6, 7, 9, 10, 11]
     recipe = prepared(Spread(model, places), write_folder(tmp_path / "data", *holdout, [order[p] for p in places]))
@@ -115,7 +117,7 @@ def test_every_form_of_data_gives_the_same_images(prepared, holdout, tmp_path):
     folder = write_folder(tmp_path / "folder", *holdout)
     (folder / ".DS_Store").touch()
     expected = prepared().splits.calibration.fingerprint()
-    for data in (*tmp_path.glob("*.npz"), folder, TensorDataset(*holdout)):
+    for data in (*tmp_path.glob("*.npz"), folder, TensorDataset(*holdout), TensorDataset(images / 255, labels)):
         assert prepared(holdout=data).splits.calibration.fingerprint() == expected
     assert prepared(holdout=tmp_path / "named.npz").subject.classes == WORDS
 

@@ -68,7 +68,9 @@ class WhiteBox:
         def objective(images: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
             logits, twin_logits, aims = self.classifier(images), self.twin(images), targets[rows]
             lead = margin(logits, aims)
-            won = (margin(logits, labels[rows]) < -SAFETY) & (self.fusion(logits, twin_logits) < self.threshold - SAFETY)
+            won = (margin(logits, labels[rows]) < -SAFETY) & (
+                self.fusion(logits, twin_logits) < self.threshold - SAFETY
+            )
             # Until the target leads, the real score would pull the twin towards the true class.
             boost = F.one_hot(aims, logits.shape[1]) * torch.where(lead > 0, 0, 1 - lead).detach()[:, None]
             return value(lead, self.fusion(logits + boost, twin_logits), twin_logits, aims), won

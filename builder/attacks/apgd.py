@@ -17,7 +17,14 @@ LARGEST_STEP = 0.125
 
 
 def apgd(
-    objective: Objective, images: Tensor, goal: Goal, *, eps: float, steps: int, start: Tensor | None = None, stride: float = 2
+    objective: Objective,
+    images: Tensor,
+    goal: Goal,
+    *,
+    eps: float,
+    steps: int,
+    start: Tensor | None = None,
+    stride: float = 2,
 ) -> tuple[Tensor, Tensor]:
     """Each image's best iterate as it would be saved, and its value: infinite where the attack won.
 

@@ -44,7 +44,14 @@ def pgd(
 def bim(model: Model, images: Tensor, goal: Goal, *, eps: float, steps: int = 4, energy_weight: float = 0.0) -> Tensor:
     """The basic iterative method: equal steps from the image itself."""
     return pgd(
-        model, images, goal, eps=eps, steps=steps, step_size=eps / steps, random_start=False, energy_weight=energy_weight
+        model,
+        images,
+        goal,
+        eps=eps,
+        steps=steps,
+        step_size=eps / steps,
+        random_start=False,
+        energy_weight=energy_weight,
     )
 
 

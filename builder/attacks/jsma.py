@@ -11,7 +11,9 @@ from builder.compute import Model
 SHORTLIST = 128  # pairs are sought among this many of the most promising values, not among all
 
 
-def jsma(model: Model, images: Tensor, goal: Goal, *, theta: float = 1.0, gamma: float = 0.1, steps: int = 160) -> Tensor:
+def jsma(
+    model: Model, images: Tensor, goal: Goal, *, theta: float = 1.0, gamma: float = 0.1, steps: int = 160
+) -> Tensor:
     """Add `theta` to the most salient pair of values until the goal is met or a share `gamma` has changed.
 
     Where pairs cannot spend that budget within `steps`, later steps change more values. Untargeted, each step

@@ -83,7 +83,8 @@ def holds_bundle(box: WhiteBox, ledger: Ledger, plan: Plan, rows: Tensor | None 
     for rank, (targets, starts, bound) in enumerate(scouted):
         ledger.offer("twin alone", starts, rows)
         objectives: dict[str, Callable[[Tensor, Tensor], Objective]] = {
-            f"penalty {weight:g}": partial(box.penalised, weight=weight) for weight in plan.weights[: 1 if rank else None]
+            f"penalty {weight:g}": partial(box.penalised, weight=weight)
+            for weight in plan.weights[: 1 if rank else None]
         }
         objectives |= {} if rank else {"agreement": box.agreement, "selective": box.selective}
         for index, (name, make) in enumerate(objectives.items()):

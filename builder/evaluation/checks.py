@@ -31,7 +31,9 @@ def unbounded_always_wins(box: WhiteBox, arena: Arena, plan: Plan) -> Check:
     few = arena[: plan.check_images]
     ledger = Ledger(replace(few, goal=replace(few.goal, mask=None)), 1.0)
     holds_bundle(box, ledger, replace(plan, every_image=True))
-    return Check("An unbounded attacker always wins", bool(ledger.evaded.all()), f"{int(ledger.evaded.sum())} of {len(few)}")
+    return Check(
+        "An unbounded attacker always wins", bool(ledger.evaded.all()), f"{int(ledger.evaded.sum())} of {len(few)}"
+    )
 
 
 def never_weaker(ledger: Ledger, others: Sequence[Ledger]) -> Check:

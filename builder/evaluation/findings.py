@@ -40,7 +40,12 @@ class Findings:
         return self.evasion[attacker][self.budgets.index(self.headline_budget)]
 
     def __str__(self) -> str:
-        lines = [f"Clean images flagged: {self.false_alarms}", f"The attacker wins, at {255 * self.headline_budget:.3g}/255:"]
-        lines += [f"  {title:<40} {self.headline(name)} of {self.headline(name).total}" for name, title in TITLES.items()]
+        lines = [
+            f"Clean images flagged: {self.false_alarms}",
+            f"The attacker wins, at {255 * self.headline_budget:.3g}/255:",
+        ]
+        lines += [
+            f"  {title:<40} {self.headline(name)} of {self.headline(name).total}" for name, title in TITLES.items()
+        ]
         lines += [f"{'ok' if check.passed else 'FAILED':<7}{check.name}: {check.detail}" for check in self.checks]
         return "\n".join(lines)

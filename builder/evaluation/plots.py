@@ -14,9 +14,20 @@ def evasion(findings: Findings) -> Figure:
     figure, axes = _canvas("Budget, in 255ths of the pixel range", "Attacker wins (%)")
     budgets = 255 * np.array(findings.budgets)
     for name, shares in findings.evasion.items():
-        value, low, high = (100 * np.array([getattr(share, key) for share in shares]) for key in ("value", "low", "high"))
+        value, low, high = (
+            100 * np.array([getattr(share, key) for share in shares]) for key in ("value", "low", "high")
+        )
         colour = COLOURS[TITLES[name]]
-        axes.errorbar(budgets, value, abs(np.stack([value - low, high - value])), fmt="o-", color=colour, label=TITLES[name], elinewidth=0.6, capsize=3)
+        axes.errorbar(
+            budgets,
+            value,
+            abs(np.stack([value - low, high - value])),
+            fmt="o-",
+            color=colour,
+            label=TITLES[name],
+            elinewidth=0.6,
+            capsize=3,
+        )
     axes.set(xticks=budgets, ylim=(-3, 103))
     figure.legend(loc="outside right center", frameon=False)
     return figure
@@ -35,7 +46,9 @@ def roc(clean: np.ndarray, attacked: dict[str, np.ndarray]) -> Figure:
     return figure
 
 
-def histogram(clean: np.ndarray, attacked: dict[str, np.ndarray], quantity: str, threshold: float | None = None) -> Figure:
+def histogram(
+    clean: np.ndarray, attacked: dict[str, np.ndarray], quantity: str, threshold: float | None = None
+) -> Figure:
     figure, axes = _canvas(quantity, "Share of images")
     sets = {title: values[np.isfinite(values)] for title, values in ({"Clean": clean} | attacked).items()}
     bins = np.histogram_bin_edges(np.concatenate(list(sets.values())), 40).tolist()

@@ -70,8 +70,8 @@ def evaluate(
         rows = torch.randperm(len(source))[: max(plan.clean_images, 2 * plan.images)].tolist()
         test = decode(source, guard.contract, place, rows=rows, masks=None if masks is None else Path(masks))
         clean = report.Clean.of([guard.check(batch.pixels(), channels_last=False) for batch in test.batches()])
-        named = source.labels and labels.to_indices([source.labels[row] for row in rows], guard.classes)
-        test = replace(test, classes=clean.labels if source.labels is None else named)
+        named = None if source.labels is None else [source.labels[row] for row in rows]
+        test = replace(test, classes=clean.labels if named is None else labels.to_indices(named, guard.classes))
         right = clean.labels == test.classes
         findings = Findings(
             budgets=budgets,
@@ -88,16 +88,24 @@ def evaluate(
                 for index in np.unique(test.classes)
             },
         )
-        _measure_corruptions(guard, test[: max(int(CORRUPTED_SHARE * plan.clean_images), 1)], manifest.about["eps"], findings)
+        _measure_corruptions(
+            guard, test[: max(int(CORRUPTED_SHARE * plan.clean_images), 1)], manifest.about["eps"], findings
+        )
 
         attacked = test[right & ~clean.flagged][: plan.images]
         if not len(attacked):
-            raise GuardError("No test image is both correctly labelled and unflagged. Check that the data suits the bundle.")
-        arena = Arena(guard, attacked.images(), Goal(attacked.labels(), mask=attacked.masks(), levels=guard.contract.levels))
+            raise GuardError(
+                "No test image is both correctly labelled and unflagged. Check that the data suits the bundle."
+            )
+        arena = Arena(
+            guard, attacked.images(), Goal(attacked.labels(), mask=attacked.masks(), levels=guard.contract.levels)
+        )
         module = guard.differentiable()
         classifier = ChannelsLast(module.classifier, arena.images[:2])
         surrogate = train_surrogate(classifier, manifest, test, plan.surrogate_samples, seed)
-        headline = _attack(WhiteBox(classifier, module.twin, module.fusion, guard.threshold), surrogate, arena, plan, findings)
+        headline = _attack(
+            WhiteBox(classifier, module.twin, module.fusion, guard.threshold), surrogate, arena, plan, findings
+        )
 
     report.write(Path(out), findings, clean, headline, attacked.names)
     note(f"Wrote {Path(out, 'report.html')}")
@@ -125,7 +133,9 @@ def _measure_corruptions(guard: Guard, test: ImageSet, eps: float, findings: Fin
 def _attack(box: WhiteBox, surrogate: WhiteBox, arena: Arena, plan: Plan, findings: Findings) -> dict[str, Ledger]:
     """Fills in the evasion rates and the checks, and returns each attacker's ledger at the headline budget."""
     ledgers = {
-        name: [Ledger(arena[: plan.query_images] if name == "queries" else arena, budget) for budget in findings.budgets]
+        name: [
+            Ledger(arena[: plan.query_images] if name == "queries" else arena, budget) for budget in findings.budgets
+        ]
         for name in ATTACKERS
     }
     note(f"Attacker: {ATTACKERS['classifier']}")
@@ -134,7 +144,9 @@ def _attack(box: WhiteBox, surrogate: WhiteBox, arena: Arena, plan: Plan, findin
         attackers.has_own_twin(surrogate, ledger, plan)
     for ledger in track(ledgers["queries"], "Attacker with queries"):
         attackers.only_queries(ledger, plan.queries)
-    gaps = [attackers.holds_bundle(box, ledger, plan) for ledger in track(ledgers["bundle"], "Attacker with the bundle")]
+    gaps = [
+        attackers.holds_bundle(box, ledger, plan) for ledger in track(ledgers["bundle"], "Attacker with the bundle")
+    ]
 
     note("Checking the evaluation itself")
     index = findings.budgets.index(findings.headline_budget)

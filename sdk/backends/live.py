@@ -1,5 +1,6 @@
 """The backend of `Guard.wrap`: a live classifier, scored by its logits alone."""
 
+import contextlib
 import copy
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -17,10 +18,8 @@ def frozen_copy(model: torch.nn.Module) -> torch.nn.Module:
     # Tensors that a hook computed, as weight_norm's, refuse deepcopy.
     computed = [value for module in model.modules() for value in vars(module).values() if isinstance(value, Tensor)]
     clone = copy.deepcopy(model, {id(tensor): tensor.detach().clone() for tensor in computed if not tensor.is_leaf})
-    try:
+    with contextlib.suppress(NotImplementedError):  # an exported program keeps the mode it was exported in
         clone.eval()
-    except NotImplementedError:  # an exported program keeps the mode it was exported in
-        pass
     for parameter in clone.parameters():
         parameter.detach_()
     return clone
