@@ -24,6 +24,12 @@ def mirror(images: Tensor) -> Tensor:
     return torch.where(uniform(images, 0, 1) < 0.5, images.flip(3), images)
 
 
+def vary_optics(images: Tensor) -> Tensor:
+    """Some images come out softer, and all a little darker or brighter."""
+    soft = F.avg_pool2d(images, 3, 1, 1, count_include_pad=False)
+    return (images.lerp(soft, uniform(images, -1, 1).relu()) * uniform(images, 0.75, 1.25)).clamp_(0, 1)
+
+
 def add_noise(images: Tensor, sigma: float | Tensor) -> Tensor:
     return (images + sigma * torch.randn_like(images)).clamp_(0, 1)
 

@@ -1,6 +1,7 @@
 """The command line. Each command imports what it needs, so `check` starts fast and runs without torch."""
 
 import argparse
+import io
 import json
 import sys
 import traceback
@@ -23,6 +24,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def run(command: Callable[[], int | None]) -> int:
     """The command's exit status, with refusals printed as one line."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a name that the terminal cannot show is no reason to stop
     try:
         return command() or 0
     except (GuardError, OSError) as error:
@@ -64,7 +67,7 @@ def words(text: str) -> list[str]:
 
 def class_names(text: str) -> list[str]:
     """A list with commas, or a .txt file with one name a line."""
-    if not text.endswith(".txt"):
+    if not text.lower().endswith(".txt"):
         return words(text)
     try:
         return [line.strip() for line in Path(text).read_text("utf-8-sig").splitlines() if line.strip()]
@@ -120,6 +123,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--data", required=True, help="images that neither the classifier nor the bundle was made from")
     add("--out", required=True, help="the report folder")
     add("--masks", type=Path, help="confine every attack to these regions")
+    add("--rival", type=Path, help="a bundle packed with another key, for the attacker who lacks yours")
     add("--eps", type=numbers, help="budgets, as 2/255,8/255 (default: around the bundle's)")
     add("--images", type=int, help="how many images to attack")
     add("--queries", type=int, help="the query budget of the attacker who can only call check")

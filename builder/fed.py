@@ -68,7 +68,8 @@ def tune_branch(
         clean, adversarial = bank.perturb(BRANCH_BATCH, families, eps)
         half = BRANCH_BATCH // 2
         others = train[torch.randint(len(train), (half,)).numpy()].images()
-        noisy = augment.add_noise(others, augment.uniform(others, -0.3 * eps, 1.3 * eps).relu())
+        others[::2] = augment.vary_optics(others[::2])
+        noisy = augment.add_noise(others, augment.uniform(others, -0.6 * eps, 1.3 * eps).relu())
         benign = torch.cat([clean[:half], round_to(noisy, train.contract.levels)])
         # Shifting both alike keeps the branch from learning positions, or the grid of a compressed image.
         return augment.shift(benign), benign.new_zeros(BRANCH_BATCH, dtype=torch.long), augment.shift(adversarial)

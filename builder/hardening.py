@@ -14,7 +14,7 @@ from builder.training import Optimiser
 BATCH = 64
 WHOLE_IMAGE_SHARE = 0.85
 STEP = 1.25  # of the budget: one such step from a random start (Wong et al., 2020)
-KEPT_UNDER_ATTACK = 0.7
+RIGHT_UNDER_ATTACK = 0.7
 RAMP = 0.15  # the budget can cross its whole range in this share of training
 
 
@@ -27,7 +27,7 @@ def keeps_labels_when_mirrored(classifier: Model, images: Tensor) -> bool:
 def harden(trunk: nn.Module, train: ImageSet, samples: int, eps: float, mirror: bool) -> float:
     """Train in place, and return the budget that was reached.
 
-    The budget rises towards `eps` only while the trunk keeps most of its right answers under attack. On data that a
+    The budget rises towards `eps` only while the trunk gets most attacked images right. On data that a
     small network cannot learn robustly, a full budget would cost the clean accuracy that detection depends on.
     """
     steps = max(samples // BATCH, 1)
@@ -38,21 +38,19 @@ def harden(trunk: nn.Module, train: ImageSet, samples: int, eps: float, mirror: 
         batch = schedule[step * BATCH : (step + 1) * BATCH]
         images, labels = augment.shift(batch.images()), batch.labels()
         images = augment.mirror(images) if mirror else images
-        if eps:
-            budget = strength * eps
+        if budget := strength * eps:
             region = augment.random_regions(images, batch.masks(), WHOLE_IMAGE_SHARE)
             start = torch.empty_like(images[:1]).uniform_(-budget, budget)
             probe = (images + start).requires_grad_()
-            clean_logits = forward(probe)
-            change = gradient(F.cross_entropy(clean_logits, labels), probe).sign_().mul_(STEP * budget)
+            change = gradient(F.cross_entropy(forward(probe), labels), probe).sign_().mul_(STEP * budget)
             images = change.add_(start).clamp_(-budget, budget).mul_(region).add_(images).clamp_(0, 1)
         logits = forward(images)
         optimiser.zero_grad()
         F.cross_entropy(logits, labels).backward()
         optimiser.step()
         if eps:
-            right, kept = ((scores.argmax(1) == labels).sum() for scores in (clean_logits, logits))
-            strength += (1 if kept > KEPT_UNDER_ATTACK * right else -1) / (RAMP * steps)
+            is_coping = (logits.argmax(1) == labels).float().mean() > RIGHT_UNDER_ATTACK
+            strength += (1 if is_coping else -1) / (RAMP * steps)
             strength = min(max(strength, 0.0), 1.0)
     trunk.eval().requires_grad_(False)
     return strength * eps

@@ -27,7 +27,7 @@ class Effort:
 
 
 EFFORTS = {
-    "quick": Effort(32, 12, 30_000, 150, 2e10, (8, 96)),
+    "quick": Effort(32, 12, 30_000, 150, 2e10, (4, 96)),
     "default": Effort(48, 100, 600_000, 1500, 1e11, (24, 400)),
     "thorough": Effort(64, 300, 5_000_000, 6000, 1e12, (128, 2000)),
 }
@@ -71,6 +71,8 @@ class Options:
                 values = value.tolist() if hasattr(value, "tolist") else value
                 object.__setattr__(self, name, (values,) * repeat if isinstance(values, int | float) else tuple(values))
         images_needed(self.false_alarm_rate)
+        if self.classes is not None and len(self.classes) < 2:
+            raise GuardError("--classes needs two or more names: a list with commas, or a .txt file with one a line.")
         if not 0 < self.eps < 1:
             raise GuardError(f"--eps is a share of the pixel range, such as 8/255, not {self.eps:g}.")
         choices: list[tuple[str, Any, Any]] = [

@@ -47,7 +47,7 @@ def pack(
         recipe, facts = prepare(model, train, holdout, settings, stages)
         guarded, trained = recipe.train()
         subject, sets = recipe.subject, recipe.splits
-        found = recipe.attacked("trial-examples", sets.calibration, max(recipe.attack_count // 2, 8))
+        found = recipe.attacked("trial-examples", sets.calibration, max(recipe.attack_count // 2, 4))
         names = [kind.name for kind in examples.kinds(settings.eps)]
         trial = Trial({name: found[name].numpy() for name in names}, {n: found[f"{n} labels"].numpy() for n in names})
         manifest = Manifest(

@@ -21,6 +21,7 @@ from builder.twin import Twin, choose_width
 from builder.workspace import Stages
 from sdk.errors import GuardError
 
+SHORTEST_EPOCH = 1000  # a small set is repeated up to this, or the twin would get too few steps
 BANK_PER_ATTACK_IMAGE = 10  # a gradient costs far less than a set of attacks
 BENIGN_PER_ATTACK_IMAGE = 10
 CLASSIFIER_FED_SHARE = 0.2  # of the twin's FED steps
@@ -87,9 +88,10 @@ class Recipe:
         with seeded(secret):
             twin = Twin(shape, class_count, width, self.key, options.transform).to(train.device)
             mirror = hardening.keeps_labels_when_mirrored(
-                self.target, train.sample(min(self.attack_count, 96)).images()
+                self.target, train.sample(min(max(self.attack_count, 24), 96)).images()
             )
-        samples, eps = min(budget.twin_epochs * len(train), budget.twin_samples), options.eps * options.harden
+        samples = min(budget.twin_epochs * max(len(train), SHORTEST_EPOCH), budget.twin_samples)
+        eps = options.eps * options.harden
 
         def train_trunk() -> dict[str, Tensor]:
             reached = hardening.harden(twin.trunk, train, samples, eps, mirror)

@@ -52,6 +52,12 @@ def test_the_referee_enforces_the_budget_and_the_mask(guard, splits):
     assert torch.equal(loose.evaded, (verdict.label != labels) & ~verdict.flagged)
 
 
+def test_a_rival_with_the_same_key_is_as_good_as_the_bundle(bundle, test_folder, tmp_path):
+    plan = replace(PLAN, images=8, steps=15, queries=2, check_images=1)
+    found = builder.evaluate(bundle, data=test_folder, rival=bundle, out=tmp_path, effort=plan, eps=0.4, device="cpu")
+    assert found.headline("no_key").count >= found.headline("bundle").count - 1 >= 4
+
+
 def test_a_budget_in_pixel_levels_is_refused(bundle, test_folder, tmp_path):
     with pytest.raises(GuardError, match="8/255"):
         builder.evaluate(bundle, data=test_folder, out=tmp_path, eps=8)

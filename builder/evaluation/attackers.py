@@ -60,6 +60,7 @@ def has_own_twin(surrogate: WhiteBox, ledger: Ledger, plan: Plan) -> None:
     """With no feedback from the real guard, the attacker pushes their own as far as it goes."""
     arena = ledger.arena
     target, start, _ = _scout(surrogate, arena, ledger.eps, plan.transfer_steps, 1)[0]
+    ledger.offer("transfer from an own twin", start)
     objective = surrogate.penalised(arena.goal.labels, target, max(plan.weights))
     ledger.offer("transfer from an own twin", _refine(objective, arena, ledger.eps, plan.transfer_steps, start))
 

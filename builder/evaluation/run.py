@@ -1,5 +1,6 @@
 """An evaluation's steps in order: clean images, the four attackers, the self-checks, the report."""
 
+import math
 import os
 from collections.abc import Sequence
 from dataclasses import asdict, replace
@@ -43,6 +44,7 @@ def evaluate(
     data: Any,
     out: str | os.PathLike[str],
     masks: str | os.PathLike[str] | None = None,
+    rival: str | os.PathLike[str] | None = None,
     eps: float | Sequence[float] | None = None,
     images: int | None = None,
     queries: int | None = None,
@@ -64,6 +66,9 @@ def evaluate(
     manifest = guard.bundle.manifest
     budgets = _budgets(eps, manifest.about["eps"], guard.contract.levels)
     source = open_source(data)
+    their_guard = None if rival is None else Guard.load(rival, place, public_key=public_key)
+    if their_guard and (their_guard.contract, their_guard.classes) != (guard.contract, guard.classes):
+        raise GuardError("The rival must be packed for the same classifier and images as the bundle.")
     Path(out).mkdir(parents=True, exist_ok=True)
 
     with seeded(seed), torch.jit.optimized_execution(False):
@@ -80,7 +85,7 @@ def evaluate(
             model_labelled=source.labels is None,
             threshold=guard.threshold,
             promised_false_alarm_rate=guard.false_alarm_rate,
-            effort=asdict(plan),
+            effort=asdict(plan) | {"rival": rival is not None},
             accuracy=share(right.sum(), len(test)),
             false_alarms=share(clean.flagged.sum(), len(test)),
             false_alarms_by_class={
@@ -102,7 +107,11 @@ def evaluate(
         )
         module = guard.differentiable()
         classifier = ChannelsLast(module.classifier, arena.images[:2])
-        surrogate = train_surrogate(classifier, manifest, test, plan.surrogate_samples, seed)
+        if their_guard is None:
+            theirs = train_surrogate(classifier, manifest, test, plan.surrogate_samples, seed)
+        else:
+            theirs = their_guard.differentiable()
+        surrogate = WhiteBox(classifier, theirs.twin, theirs.fusion, -math.inf)
         headline = _attack(
             WhiteBox(classifier, module.twin, module.fusion, guard.threshold), surrogate, arena, plan, findings
         )

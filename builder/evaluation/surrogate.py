@@ -7,9 +7,9 @@ from pathlib import Path
 
 from torch import nn
 
-from builder.attacks.adaptive import WhiteBox
 from builder.classifier import Classifier, count_macs
 from builder.data import ImageSet
+from builder.detector import Guarded
 from builder.options import EFFORTS, Options
 from builder.preflight import Subject
 from builder.recipe import Recipe
@@ -21,22 +21,20 @@ FIT_IMAGES = 64
 SAMPLES_PER_FED_STEP = 150
 
 
-def train_surrogate(classifier: nn.Module, manifest: Manifest, images: ImageSet, samples: int, seed: int) -> WhiteBox:
-    """The bundle's recipe with another key, for fewer steps, on `images`.
-
-    Training on the very images that are then attacked favours the attacker.
-    """
+def train_surrogate(classifier: nn.Module, manifest: Manifest, images: ImageSet, samples: int, seed: int) -> Guarded:
+    """The bundle's recipe with another key, for fewer steps, on `images`."""
     about, wrapped = manifest.about, Classifier(classifier).to(images.device)
     effort = replace(
         EFFORTS["quick"],
         twin_width=about["twin_width"],
         twin_epochs=EFFORTS["default"].twin_epochs,
         twin_samples=samples,
+        attack_images=(4, 32),
+        attack_macs=1e10,
         fed_steps=math.ceil(samples / SAMPLES_PER_FED_STEP),
     )
     options = Options(eps=about["eps"], transform=about["transform"], harden=about["harden"], effort=effort, seed=seed)
     subject = Subject(wrapped, manifest.input, list(manifest.classes), count_macs(wrapped, images[:1].images()))
     with tempfile.TemporaryDirectory() as scratch:
         splits = Splits(images, images[:FIT_IMAGES], images[:0], 0)
-        guarded = Recipe(subject, splits, options, Stages(Path(scratch)), b"the attacker's own key").train()[0]
-    return WhiteBox(classifier, guarded.twin, guarded.fusion, -math.inf)
+        return Recipe(subject, splits, options, Stages(Path(scratch)), b"the attacker's own key").train()[0]
