@@ -1,6 +1,7 @@
 """From a trained guard to a sealed bundle: export, parity with the eager model, and calibration."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -45,6 +46,7 @@ def assemble(
     folder: Path,
 ) -> None:
     left_out: dict[str, str] = {}
+    manifest = replace(manifest, about=manifest.about | {"left_out": left_out})
     sample = splits.fit[np.arange(max(PARITY_BATCHES)) % len(splits.fit)].images().cpu()
     set_layout(guarded, torch.contiguous_format)
     _export(guarded.cpu(), sample, manifest, folder, left_out)
@@ -67,7 +69,7 @@ def assemble(
 
     bundle = variants.open_unsealed(folder, replace(manifest, calibration={variant: [] for variant in wanted}))
     sealer, measured = _calibrate(bundle, splits, trial, str(splits.fit.device), left_out)
-    sealer.seal(folder, replace(manifest, about={**manifest.about, **measured, "left_out": left_out}), signing_key)
+    sealer.seal(folder, replace(manifest, about=manifest.about | measured), signing_key)
 
 
 def _export(guarded: Guarded, sample: Tensor, manifest: Manifest, folder: Path, left_out: dict[str, str]) -> None:
@@ -77,12 +79,15 @@ def _export(guarded: Guarded, sample: Tensor, manifest: Manifest, folder: Path, 
     try:
         export.write_onnx(guarded, sample[:2], folder)
         bundle = variants.open_unsealed(folder, manifest)
-        for name in filter(backends.is_installed, ("onnx", "openvino")):
-            check_parity(guarded, sample, bundle, name)
+        check_parity(guarded, sample, bundle, "onnx")
     except Exception as error:  # the exporter raises many types
         left_out["onnx"] = export.first_line(error)
         for path in folder.glob("*.onnx"):
             path.unlink()
+        return
+    if backends.is_installed("openvino"):
+        with variants.leaving_out("openvino", left_out):
+            check_parity(guarded, sample, bundle, "openvino")
 
 
 @torch.no_grad()
@@ -109,43 +114,46 @@ def _range_images(train: ImageSet) -> np.ndarray:
     return to_numpy(train[np.random.default_rng(0).permutation(len(train))[:count]].images())
 
 
+@dataclass(frozen=True)
+class Showing:
+    """How one variant does on the holdout and on the trial."""
+
+    scores: np.ndarray  # of the calibration images
+    labels: np.ndarray  # of the calibration images, then of the fitting images
+    missed: dict[str, int]
+
+
 def _calibrate(
     bundle: Bundle, splits: Splits, trial: Trial, device: str, left_out: dict[str, str]
 ) -> tuple[variants.Sealer, dict[str, object]]:
     """A reduced precision is kept only if it keeps the labels and catches nearly as much as fp32."""
-    contract, rate = bundle.manifest.input, bundle.manifest.false_alarm_rate
-    sealer, kept_shares = variants.Sealer(contract), {}
+    sealer, sizes = variants.Sealer(bundle.manifest.input), {kind: len(labels) for kind, labels in trial.labels.items()}
+    showings, labels_kept = {}, {}
     for variant, backend in variants.start_variants(bundle, device, left_out):
         note(f"Calibrating {variant}")
-        clean = variants.run(backend, contract, variants.unit_batches(splits.calibration))
-        labels = np.append(clean.labels, variants.run(backend, contract, variants.unit_batches(splits.fit)).labels)
-        threshold = calibration.threshold(np.sort(clean.scores), rate)
-        missed = {}
-        for kind, images in trial.images.items():
-            attacked = variants.run(backend, contract, [images])
-            missed[kind] = int(((attacked.labels != trial.labels[kind]) & ~(attacked.scores > threshold)).sum())
-        try:
-            if variant == "fp32":
-                reference_labels, reference_missed = labels, missed
-                measured: dict[str, object] = {
-                    "accuracy": float((labels == np.append(splits.calibration.classes, splits.fit.classes)).mean()),
-                    "caught": {
-                        kind: [len(trial.images[kind]) - n, len(trial.images[kind])] for kind, n in missed.items()
-                    },
-                }
-            kept = float((labels == reference_labels).mean())
-            drop = (sum(missed.values()) - sum(reference_missed.values())) / max(
-                sum(map(len, trial.labels.values())), 1
-            )
-            if kept < LABELS_KEPT or drop > CAUGHT_DROP:
-                raise GuardError(
-                    f"it keeps {kept:.1%} of labels and catches {100 * drop:.1f} points fewer attacks; "
-                    f"the limits are {LABELS_KEPT:.1%} and {100 * CAUGHT_DROP:g}"
-                )
-            sealer.add(variant, backend, clean.scores)
-            kept_shares[variant] = kept
-        except GuardError as error:
-            if variant == "fp32":
-                raise
-            left_out[variant] = str(error)
-    return sealer, {**measured, "labels_kept": kept_shares}
+        showing = showings[variant] = _show(backend, bundle.manifest, splits, trial)
+        kept = labels_kept[variant] = float((showing.labels == showings["fp32"].labels).mean())
+        drop = (sum(showing.missed.values()) - sum(showings["fp32"].missed.values())) / max(sum(sizes.values()), 1)
+        with variants.leaving_out(variant, left_out):
+            if kept < LABELS_KEPT:
+                raise GuardError(f"it keeps {kept:.1%} of the labels, under {LABELS_KEPT:.1%}")
+            if drop > CAUGHT_DROP:
+                raise GuardError(f"it catches {100 * drop:.1f} points less than fp32, over {100 * CAUGHT_DROP:g}")
+            sealer.add(variant, backend, showing.scores)
+    truth = np.append(splits.calibration.classes, splits.fit.classes)
+    return sealer, {
+        "accuracy": float((showings["fp32"].labels == truth).mean()),
+        "caught": {kind: [size - showings["fp32"].missed[kind], size] for kind, size in sizes.items()},
+        "labels_kept": labels_kept,
+    }
+
+
+def _show(backend: backends.Backend, manifest: Manifest, splits: Splits, trial: Trial) -> Showing:
+    run = partial(variants.run, backend, manifest.input)
+    clean, fitted = (run(variants.unit_batches(images)) for images in (splits.calibration, splits.fit))
+    threshold = calibration.threshold(np.sort(clean.scores), manifest.false_alarm_rate)
+    missed = {}
+    for kind, images in trial.images.items():
+        attacked = run([images])
+        missed[kind] = int(((attacked.labels != trial.labels[kind]) & (attacked.scores <= threshold)).sum())
+    return Showing(clean.scores, np.append(clean.labels, fitted.labels), missed)

@@ -24,6 +24,7 @@ from sdk.errors import GuardError
 SHORTEST_EPOCH = 1000  # a small set is repeated up to this, or the twin would get too few steps
 BANK_PER_ATTACK_IMAGE = 10  # a gradient costs far less than a set of attacks
 BENIGN_PER_ATTACK_IMAGE = 10
+MIRROR_SAMPLE = 24, 96
 CLASSIFIER_FED_SHARE = 0.2  # of the twin's FED steps
 
 
@@ -67,10 +68,8 @@ class Recipe:
         truth, before = torch.cat([part.labels() for part in holdout]), holdout_labels()
         classifier.load_state_dict(self.stages.run("classifier", self._inputs(self.splits.train, steps), tune))
         after = holdout_labels()
-        changed, drop = (
-            int((before != after).sum()),
-            float(((before == truth).sum() - (after == truth).sum()) / len(truth)),
-        )
+        changed = int((before != after).sum())
+        drop = float((before == truth).sum() - (after == truth).sum()) / len(truth)
         note(f"FED changed {changed} of {len(truth)} holdout labels; accuracy changed by {-100 * drop:+.1f} points.")
         if drop > self.options.max_accuracy_drop:
             raise GuardError(
@@ -87,9 +86,8 @@ class Recipe:
             width = choose_width(shape, class_count, self.subject.macs, budget.twin_width)
         with seeded(secret):
             twin = Twin(shape, class_count, width, self.key, options.transform).to(train.device)
-            mirror = hardening.keeps_labels_when_mirrored(
-                self.target, train.sample(min(max(self.attack_count, 24), 96)).images()
-            )
+            sample = train.sample(int(np.clip(self.attack_count, *MIRROR_SAMPLE))).images()
+        mirror = hardening.keeps_labels_when_mirrored(self.target, sample)
         samples = min(budget.twin_epochs * max(len(train), SHORTEST_EPOCH), budget.twin_samples)
         eps = options.eps * options.harden
 
@@ -120,9 +118,8 @@ class Recipe:
         found = self.attacked("fusion-examples", fit, self.attack_count)
         note("Fitting the fusion head")
         benign = examples.benign(fit, max(BENIGN_PER_ATTACK_IMAGE * self.attack_count, 3 * len(fit)), eps)
-        return feature_rows(self.target, twin, benign), attack_rows(
-            self.target, twin, fit, found, self.options.families, eps
-        )
+        attacked = attack_rows(self.target, twin, fit, found, self.options.families, eps)
+        return feature_rows(self.target, twin, benign), attacked
 
     def attacked(self, name: str, images: ImageSet, count: int) -> dict[str, Tensor]:
         def attack() -> dict[str, Tensor]:

@@ -1,5 +1,6 @@
 """Calibration of a folder of graphs: each precision on its own outputs, through the backend that will run it."""
 
+import contextlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -45,12 +46,19 @@ def start_variants(bundle: Bundle, device: str, left_out: dict[str, str]) -> Ite
     for variant in list(bundle.manifest.calibration):
         precision, _, only = variant.partition("-")
         runtime = backends.Runtime(only or "auto", "cpu" if only else device, precision)
-        try:
-            yield variant, backends.start(bundle, backends.choose(bundle, runtime), runtime)
-        except GuardError as error:
-            if variant == "fp32":
-                raise
-            left_out[variant] = str(error)
+        with leaving_out(variant, left_out):
+            yield variant, backends.start(bundle, backends.choose(bundle, runtime)[0], runtime)
+
+
+@contextlib.contextmanager
+def leaving_out(name: str, left_out: dict[str, str]) -> Iterator[None]:
+    """A bundle can do without anything but fp32."""
+    try:
+        yield
+    except GuardError as error:
+        if name == "fp32":
+            raise
+        left_out[name] = str(error)
 
 
 def run(backend: backends.Backend, contract: Contract, batches: Iterable[np.ndarray]) -> Outputs:

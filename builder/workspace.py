@@ -34,7 +34,7 @@ class Stages:
             note(f"Reusing the finished stage: {name}")
         if not path.exists():
             with seeded(int(identity[20:32], 16)):
-                tensors = {key: value.detach().cpu().contiguous() for key, value in make().items()}
+                tensors = {key: value.detach().cpu().clone().contiguous() for key, value in make().items()}
             safetensors.torch.save_file(tensors, path.with_suffix(".partial"))
             path.with_suffix(".partial").replace(path)
         return safetensors.torch.load(path.read_bytes())

@@ -37,7 +37,7 @@ class Manifest:
     false_alarm_rate: float
     calibration: dict[str, list[float]]  # sorted scores of clean images, by variant
     files: dict[str, dict[str, Any]]  # name -> {"sha256", "bytes"}
-    about: dict[str, Any] = field(default_factory=dict)  # how it was packed; informative only
+    about: dict[str, Any] = field(default_factory=dict)  # how it was packed, and what was left out
 
     def to_bytes(self) -> bytes:
         content = json.loads(json.dumps({"format_version": FORMAT_VERSION, **asdict(self)}, allow_nan=False))
@@ -69,6 +69,8 @@ class Manifest:
                 raise GuardError(f"the name {name!r} is not a plain file inside the bundle.")
             if not isinstance(entry["sha256"], str) or not isinstance(entry["bytes"], int):
                 raise ValueError(f"no checksum for {name}")
+        if not isinstance(self.about["left_out"], dict):
+            raise ValueError("left_out must be an object")
         if len(self.classes) < 2 or not all(isinstance(name, str) for name in self.classes):
             raise ValueError("the classes must be two or more names")
         for variant, scores in self.calibration.items():

@@ -180,11 +180,23 @@ def _load(
     manifest = bundle.manifest
     if expected is not None and manifest != expected.manifest:
         raise GuardError(f"The bundle at {bundle.folder} has changed since this guard was pickled. Load it again.")
-    name = backends.choose(bundle, runtime)
-    backend, variant = backends.start(bundle, name, runtime), backends.variant(name, runtime.precision)
-    probes.confirm(bundle, backend, variant, runtime.precision)
+    backend = _first_that_works(bundle, runtime)
+    variant = backends.variant(backend.name, runtime.precision)
     rate = manifest.false_alarm_rate if false_alarm_rate is None else false_alarm_rate
     guard = Guard(backend, manifest.input, manifest.classes, manifest.calibration[variant], rate)
     guard.bundle, guard.precision = bundle, runtime.precision
     guard._reload = functools.partial(_load, bundle.folder, runtime, rate, public_key, bundle)
     return guard
+
+
+def _first_that_works(bundle: Bundle, runtime: backends.Runtime) -> backends.Backend:
+    """A runtime that was absent at pack time may lack an operator, or fail the probes."""
+    failures = []
+    for name in backends.choose(bundle, runtime):
+        try:
+            backend = backends.start(bundle, name, runtime)
+            probes.confirm(bundle, backend, runtime.precision)
+            return backend
+        except GuardError as error:
+            failures.append(error)
+    raise failures[0]

@@ -4,7 +4,7 @@ import numpy as np
 import safetensors.numpy
 
 from sdk.arrays import to_numpy
-from sdk.backends import Backend
+from sdk.backends import Backend, variant
 from sdk.bundle import PROBES, Bundle
 from sdk.errors import GuardError
 
@@ -25,11 +25,11 @@ def deviation(found: np.ndarray, expected: np.ndarray) -> float:
     return float(np.abs(found - expected).max() / max(np.abs(expected).max(), 1))
 
 
-def confirm(bundle: Bundle, backend: Backend, variant: str, precision: str) -> None:
+def confirm(bundle: Bundle, backend: Backend, precision: str) -> None:
     stored = safetensors.numpy.load(bundle.read(PROBES))
     found = probe_outputs(backend, stored["images"])
     for name in OUTPUTS:
-        if (gap := deviation(found[name], stored[f"{variant}.{name}"])) > TOLERANCE[precision]:
+        if (gap := deviation(found[name], stored[f"{variant(backend.name, precision)}.{name}"])) > TOLERANCE[precision]:
             raise GuardError(
                 f"The {backend.name} backend on {backend.device} does not reproduce the {precision} {name} stored in "
                 f"{PROBES} (off by {gap:.1%}), so the calibration would not hold. Use another backend or precision, "

@@ -62,10 +62,11 @@ def obstacle(bundle: Bundle, backend: str, runtime: Runtime) -> str | None:
         return f"the bundle has no {runtime.precision} for it (`builder inspect` says why)"
     if backend != "torchscript" and guard_onnx(runtime.precision) not in bundle.manifest.files:
         return "the bundle has no ONNX graph (`builder inspect` says why)"
-    return None
+    return bundle.manifest.about["left_out"].get(backend)
 
 
-def choose(bundle: Bundle, runtime: Runtime) -> str:
+def choose(bundle: Bundle, runtime: Runtime) -> list[str]:
+    """The backends to try, best first."""
     if runtime.backend not in ("auto", *LIBRARIES):
         raise GuardError(f"Unknown backend {runtime.backend!r}. Choose auto, {', '.join(LIBRARIES)}.")
     if runtime.device.partition(":")[0] not in ("auto", "cpu", "cuda"):
@@ -77,8 +78,8 @@ def choose(bundle: Bundle, runtime: Runtime) -> str:
         reasons = "; ".join(f"{backend}: {why}" for backend, why in obstacles.items())
         raise GuardError(f"No backend can run this bundle in {runtime.precision}. {reasons}.")
     if "torchscript" in usable[1:] and _wants_cuda(runtime.device):
-        return "torchscript"
-    return usable[0]
+        return ["torchscript"]
+    return usable
 
 
 def start(bundle: Bundle, backend: str, runtime: Runtime) -> Backend:
