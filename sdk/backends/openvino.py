@@ -1,6 +1,5 @@
 """The OpenVINO backend: the bundle's ONNX graphs on a CPU."""
 
-import functools
 import sys
 import threading
 from collections.abc import Sequence
@@ -23,32 +22,36 @@ finally:
         del sys.modules[_CONVERTER]
 
 
+class _Graph:
+    """Compiled on first use: once for single images, where fixed shapes are faster, and once for any batch."""
+
+    def __init__(self, content: bytes, threads: int | None) -> None:
+        self._core = openvino.Core()
+        self._model = self._core.read_model(content)
+        # Without the precision hint, OpenVINO computes in bfloat16 where it can, and labels change.
+        self._settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": threads or 0}
+        self._settings["ENABLE_CPU_PINNING"] = False
+        self._requests: dict[bool, Any] = {}
+        self._lock = threading.Lock()  # a request serves one call at a time, on all its threads
+
+    def run(self, *inputs: np.ndarray) -> tuple[np.ndarray, ...]:
+        is_single = len(inputs[0]) == 1
+        with self._lock:
+            if is_single not in self._requests:
+                model = self._model.clone()
+                model.reshape({i: [1 if is_single else -1, *array.shape[1:]] for i, array in enumerate(inputs)})
+                self._requests[is_single] = self._core.compile_model(model, "CPU", self._settings).create_infer_request()
+            return self._requests[is_single].infer(inputs, share_inputs=True).to_tuple()
+
+
 class Backend:
     name, device = "openvino", "cpu"
     adopt = staticmethod(to_numpy)
 
     def __init__(self, bundle: Bundle, runtime: Runtime) -> None:
-        # Without the precision hint, OpenVINO computes in bfloat16 where it can, and labels change.
-        self._settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": runtime.threads or 0}
-        self._settings["ENABLE_CPU_PINNING"] = False
-        self._guard = self._compile(bundle.read(guard_onnx(runtime.precision)))
-        self._detector_graph = bundle.read(DETECTOR_ONNX)
-        self._lock = threading.Lock()  # a request serves one call at a time, on all its threads
+        self._guard = _Graph(bundle.read(guard_onnx(runtime.precision)), runtime.threads)
+        self._detector = _Graph(bundle.read(DETECTOR_ONNX), runtime.threads)
+        self.run(np.zeros((1, *bundle.manifest.input.shape), np.float32), None)  # an unknown operator fails here
 
     def run(self, images: np.ndarray, logits: np.ndarray | None) -> Sequence[np.ndarray]:
-        with self._lock:
-            if logits is None:
-                return self._infer(self._guard, [images])
-            return logits, *self._infer(self._detector, [images, logits])
-
-    @functools.cached_property
-    def _detector(self) -> Any:
-        return self._compile(self._detector_graph)
-
-    def _compile(self, graph: bytes) -> Any:
-        core = openvino.Core()
-        return core.compile_model(core.read_model(graph), "CPU", self._settings).create_infer_request()
-
-    @staticmethod
-    def _infer(request: Any, inputs: list[np.ndarray]) -> tuple[np.ndarray, ...]:
-        return request.infer(inputs, share_inputs=True).to_tuple()
+        return self._guard.run(images) if logits is None else (logits, *self._detector.run(images, logits))
