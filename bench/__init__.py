@@ -1,1 +1,1 @@
-"""Benchmarks: `python -m bench detection | latency`."""
+"""Benchmarks: `python -m bench detection | latency | monitoring`."""

@@ -42,6 +42,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     add("--seconds", type=float, default=2, help="spent on each row")
     add("--out", type=Path, help="a folder for latency.json and latency.svg")
 
+    add = commands.add_parser("monitoring", help="The monitor on clean and then on shifted images.").add_argument
+    add("bundle", type=Path)
+    add("--data", type=Path, required=True)
+    add("--shifted", type=int, default=600, help="the most images in each shifted stream")
+
     values = vars(parser.parse_args(arguments))
     name = values.pop("command")
     return run(lambda: getattr(importlib.import_module(f"bench.{name}"), name)(**values))

@@ -53,7 +53,7 @@ class ChannelsLast(nn.Module):
         try:
             set_layout(classifier, self.layout)
             self(example)
-        except RuntimeError:  # it calls view() on a feature map
+        except (RuntimeError, AssertionError):  # it calls view() on a feature map
             self.layout = torch.contiguous_format
             set_layout(classifier, self.layout)
 

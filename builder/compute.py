@@ -27,9 +27,18 @@ def mixed_precision(device: torch.device) -> torch.autocast:
 
 
 def in_mixed_precision(model: Model) -> Model:
+    """A model with an operation that refuses bfloat16 runs in float32."""
+    refuses = False
+
     def forward(images: Tensor) -> Tensor:
-        with mixed_precision(images.device):
-            return model(images).float()
+        nonlocal refuses
+        if not refuses:
+            try:
+                with mixed_precision(images.device):
+                    return model(images).float()
+            except RuntimeError:
+                refuses = True
+        return model(images)
 
     return forward
 

@@ -86,16 +86,12 @@ class Guard:
 
         With `logits`, the classifier's output for `x`, only the twin runs.
         """
-        given = None if logits is None else self._accept_logits(logits)
+        if logits is not None:
+            logits = self._accept_logits(logits, inputs.count(x, self.contract, channels_last))
         parts, done = [], 0
         for chunk in inputs.chunks(x, self.contract, self._chunk_size, channels_last):
-            rows = None if given is None else given[done : done + len(chunk)]
+            parts.append(self._judge(chunk, None if logits is None else logits[done : done + len(chunk)]))
             done += len(chunk)
-            if rows is not None and len(rows) < len(chunk):
-                break
-            parts.append(self._judge(chunk, rows))
-        if given is not None and len(given) != done:
-            raise GuardError(f"There are {len(given)} rows of logits, which is not one for each image.")
 
         columns = parts[0]
         if len(parts) > 1:
@@ -109,7 +105,7 @@ class Guard:
     def differentiable(self) -> Any:
         """A torch module for red teams: float N x C x H x W in [0, 1] -> (logits, twin_logits, score), in fp32."""
         if self.bundle is None:
-            raise GuardError("Only a packed guard has a differentiable form. Make one with `builder pack`.")
+            return self._backend.module  # type: ignore[attr-defined]
         if not backends.is_installed("torchscript"):
             raise GuardError("differentiable() needs torch. Install advguard[torch].")
         from sdk.backends.torchscript import load_module
@@ -126,16 +122,18 @@ class Guard:
             f"{self.device}, false alarms <= {self.false_alarm_rate:g})"
         )
 
-    def _accept_logits(self, logits: Any) -> Array:
+    def _accept_logits(self, logits: Any, count: int) -> Array:
         class_count = len(self.classes)
         if isinstance(logits, list) and not (logits and is_tensor(logits[0])):
             logits = np.asarray(logits, np.float32)
-        if getattr(logits, "shape", None) == (class_count,):  # one image, without a batch axis
+        if count == 1 and getattr(logits, "shape", None) == (class_count,):  # without a batch axis
             logits = logits[None]
         logits = to_float32(self._backend.adopt(as_logits(logits)))
-        if len(logits) and logits.shape[1] != class_count:
-            raise GuardError(f"Expected {class_count} logits per image, got {logits.shape[1]}.")
-        if len(logits):
+        if len(logits) != count:
+            raise GuardError(f"There are {len(logits)} rows of logits, which is not one for each of {count} images.")
+        if count:
+            if logits.shape[1] != class_count:
+                raise GuardError(f"Expected {class_count} logits per image, got {logits.shape[1]}.")
             refuse_probabilities(logits)
         return logits
 

@@ -30,6 +30,12 @@ def chunks(images: Any, contract: Contract, size: int, channels_last: bool | Non
     yield namespace(pending[0]).stack(pending) if pending else np.empty((0, *contract.shape), np.uint8)
 
 
+def count(images: Any, contract: Contract, channels_last: bool | None) -> int:
+    if _is_array(images):
+        return len(contract.as_batch(images, channels_last))
+    return len(images) if isinstance(images, list | tuple) else 1
+
+
 def first_tensor(images: Any) -> Array | None:
     """The tensor whose device the verdict goes to, if the caller passed tensors."""
     first = images[0] if isinstance(images, list | tuple) and images else images

@@ -39,7 +39,7 @@ def refuse_probabilities(logits: Array) -> None:
     rows = logits.double() if is_tensor(logits) else logits.astype(float)
     is_softmax = (rows >= 0).all() & (abs(rows.sum(1) - 1) < 1e-5).all()
     is_log_softmax = (abs(energy(rows)) < 1e-6).all()
-    if len(rows) and bool(is_softmax | is_log_softmax):
+    if is_softmax | is_log_softmax:
         raise GuardError(
             "These are softmax or log-softmax outputs, not logits. Remove the classifier's final softmax "
             "so that it returns the raw values before it."

@@ -38,8 +38,8 @@ def calibrate_live(
     # The promise needs calibration images that nothing was fitted on.
     logits = logits[np.random.default_rng(0).permutation(len(logits))]
     fit_count = FEWEST_TO_FIT + min(int(FIT_SHARE * len(logits)), len(logits) - needed)
-    backend.fit(logits[:fit_count])
-    return backend, contract, logits.shape[1], to_numpy(backend.score(logits[fit_count:]))
+    backend.module.fit(logits[:fit_count])
+    return backend, contract, logits.shape[1], to_numpy(backend.module.score(logits[fit_count:]))
 
 
 def _contract_of(image: Any, channels_last: bool | None) -> Contract:

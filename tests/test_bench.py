@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 import xml.etree.ElementTree
 
@@ -113,3 +114,8 @@ def test_latency_reports_every_column(bundle, tmp_path):
     assert {"bare, traced", "guard, onnx fp32", "bare, onnx fp32"} <= set(rows)
     assert {"p50_ms", "p99_ms", "speed_up", "overhead_percent", "peak_mib"} <= set(rows["guard, onnx fp32"])
     assert xml.etree.ElementTree.parse(tmp_path / "latency.svg").getroot().tag.endswith("svg")
+
+
+def test_monitoring_raises_no_alert_on_clean_images(bundle, test_folder, capsys):
+    assert cli.main(["monitoring", str(bundle), "--data", str(test_folder), "--shifted", "32"]) == 0
+    assert re.search(r"\| Clean \| 297 \| .* \| none \|", capsys.readouterr().out)

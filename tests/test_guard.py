@@ -246,6 +246,7 @@ def test_wrap_guards_a_live_model_and_leaves_it_alone(splits, pixels):
     same(pickle.loads(pickle.dumps(wrapped)).check(pixels), clean)
     goal = attacks.Goal(torch.from_numpy(clean.label))
     attacked = attacks.run_attack(attacks.deepfool, live.eval(), torch.from_numpy(pixels) / 255, goal)[0]
+    np.testing.assert_allclose(wrapped.differentiable()(attacked)[2], wrapped.check(attacked).score, atol=1e-3)
     assert wrapped.check(attacked).flagged.float().mean() > 0.6
 
 

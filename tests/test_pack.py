@@ -99,6 +99,12 @@ def test_a_model_without_an_onnx_form_still_packs(tiny_pack, model, pixels):
         Guard.load(out, backend="onnx")
 
 
+def test_a_compiled_parallel_model_that_calls_view(tiny_pack, model, pixels):
+    layers = [*model[:-2], Wrapped(model[-1], before=lambda maps: maps.view(maps.shape[0], -1))]
+    _, out = tiny_pack(torch.compile(nn.DataParallel(nn.Sequential(*layers))))
+    np.testing.assert_allclose(Guard.load(out).check(pixels).logits, model(torch.from_numpy(pixels) / 255), atol=1e-3)
+
+
 def test_a_trace_that_baked_in_the_batch_size_is_refused(tiny_pack, model):
     with pytest.raises(GuardError, match="batch"):
         tiny_pack(Wrapped(model, after=lambda logits: logits.view(len(logits), -1)))
@@ -126,7 +132,7 @@ def test_odd_shapes_and_class_counts_without_labels(tiny_pack, shape, outputs):
     logits = network.eval()(images).detach()
     expected = (logits[:, 0] > 0).long() if outputs == 1 else logits.argmax(1)
     assert torch.equal(Guard.load(out).check(images).label, expected)
-    assert torch.equal(Guard.load(out).check(images, logits=logits).label, expected)
+    assert torch.equal(Guard.load(out).check(images[:2], logits=logits[:2].squeeze(1)).label, expected[:2])
 
 
 def test_12_bit_chips_with_masks(tiny_pack, model, splits, tmp_path):

@@ -15,6 +15,9 @@ from sdk.scoring import as_logits, energy
 
 def frozen_copy(model: torch.nn.Module) -> torch.nn.Module:
     """A copy in evaluation mode, so that the caller's object stays as it was."""
+    model = getattr(model, "_orig_mod", model)  # inside torch.compile
+    if isinstance(model, torch.nn.DataParallel | torch.nn.parallel.DistributedDataParallel):
+        return frozen_copy(model.module)
     # Tensors that a hook computed, as weight_norm's, refuse deepcopy.
     computed = [value for module in model.modules() for value in vars(module).values() if isinstance(value, Tensor)]
     clone = copy.deepcopy(model, {id(tensor): tensor.detach().clone() for tensor in computed if not tensor.is_leaf})
@@ -25,35 +28,45 @@ def frozen_copy(model: torch.nn.Module) -> torch.nn.Module:
     return clone
 
 
-class Backend:
+class LogitDetector(torch.nn.Module):
     """The score is how far the top-two margin lies below, or the energy on either side of, what is usual."""
 
-    name = "live"
-
     def __init__(self, model: Callable[[Tensor], Any]) -> None:
-        self._model = frozen_copy(model) if isinstance(model, torch.nn.Module) else model
-        weight = next(model.parameters(), None) if isinstance(model, torch.nn.Module) else None
-        self._like = torch.empty(0, dtype=torch.float32) if weight is None else weight.new_empty(0)
-        self.device = str(self._like.device)
+        super().__init__()
+        self.model, self.training = frozen_copy(model) if isinstance(model, torch.nn.Module) else model, False
+        weight = next(self.parameters(), torch.empty(0, dtype=torch.float32))
+        self.device, self._dtype = weight.device, weight.dtype
         self._centre, self._spread = torch.zeros(2, device=self.device), torch.ones(2, device=self.device)
-
-    def adopt(self, array: Array) -> Tensor:
-        return to_tensor(array).to(self.device)
 
     def fit(self, logits: Tensor) -> None:
         """Learn what is usual from the logits of clean images."""
         features = _features(logits)
-        self._centre, self._spread = features.median(0).values, features.std(0).nan_to_num().clamp(min=1e-6)
+        self._centre, self._spread = features.median(0).values, features.std(0).clamp(min=1e-6)
 
-    def run(self, images: Tensor, logits: Tensor | None) -> Sequence[Tensor]:
-        if logits is None:
-            with inference(images.device):  # on a copy, as a model may normalise in place
-                logits = self.adopt(as_logits(self._model(images.to(self._like, copy=True)))).float()
+    def forward(self, images: Tensor, logits: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
+        if logits is None:  # on a copy, as a model may normalise in place
+            output = as_logits(self.model(images.to(self._dtype, copy=True)))
+            logits = torch.as_tensor(output, dtype=torch.float32, device=self.device)
         return logits, logits, self.score(logits)
 
     def score(self, logits: Tensor) -> Tensor:
         margin, level = ((_features(logits) - self._centre) / self._spread).unbind(1)
         return torch.maximum(-margin, level.abs())
+
+
+class Backend:
+    name = "live"
+
+    def __init__(self, model: Callable[[Tensor], Any]) -> None:
+        self.module = LogitDetector(model)
+        self.device = str(self.module.device)
+
+    def adopt(self, array: Array) -> Tensor:
+        return to_tensor(array).to(self.device)
+
+    def run(self, images: Tensor, logits: Tensor | None) -> Sequence[Tensor]:
+        with inference(images.device):
+            return self.module(images, logits)
 
 
 def _features(logits: Tensor) -> Tensor:

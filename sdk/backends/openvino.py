@@ -40,7 +40,9 @@ class _Graph:
             if is_single not in self._requests:
                 model = self._model.clone()
                 model.reshape({i: [1 if is_single else -1, *array.shape[1:]] for i, array in enumerate(inputs)})
-                self._requests[is_single] = self._core.compile_model(model, "CPU", self._settings).create_infer_request()
+                self._requests[is_single] = self._core.compile_model(
+                    model, "CPU", self._settings
+                ).create_infer_request()
             return self._requests[is_single].infer(inputs, share_inputs=True).to_tuple()
 
 
