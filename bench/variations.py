@@ -17,7 +17,7 @@ from bench.experiment import Experiment, Seen
 from bench.metrics import measure
 from builder.attacks import Goal, pgd, run_attack
 from builder.compute import predict, seeded
-from builder.fusion import FEATURES, features, fit_fusion
+from builder.fusion import CLASSIFIER_FEATURES, FEATURES, features, fit_fusion
 from builder.options import FAMILIES
 from builder.recipe import Recipe
 from builder.twin import Twin
@@ -41,7 +41,7 @@ def ablation_results(experiment: Experiment, share: float) -> dict[str, Any]:
     default = recipe.twin()[0]
     subsets = {"default": tuple(FEATURES)}
     subsets |= {f"without {name}": tuple(other for other in FEATURES if other != name) for name in FEATURES}
-    subsets |= {"twin margin alone": ("twin margin",), "no twin": ("margin", "third margin", "energy")}
+    subsets |= {"twin margin alone": ("twin margin",), "no twin": CLASSIFIER_FEATURES}
     methods = dict(zip(subsets, _fused(experiment, recipe, default, cells, list(subsets.values())), strict=True))
     methods["without FED"] = methods.pop("without twin energy")
     methods["default"] |= _twin_accuracy(experiment, default)

@@ -14,6 +14,7 @@ from sdk.scoring import energy
 # lower because the twin agrees less or sees more perturbation.
 FEATURES = {"twin margin": -1, "cross-entropy": 1, "twin energy": 1, "margin": 0, "third margin": 0, "energy": 0}
 CLASSIFIER_FEATURES = ("margin", "third margin", "energy")
+FALLBACKS = ((*CLASSIFIER_FEATURES, "twin energy"), CLASSIFIER_FEATURES)
 TWIN_ATTACK = "twin attack"
 MARGIN_FLOOR = 0.05
 FEWEST_EXAMPLES = 3
@@ -57,13 +58,13 @@ class Fusion(nn.Module):
 def fit_fusion(benign: Tensor, attacked: Mapping[str, Tensor], allowed: Sequence[str] = tuple(FEATURES)) -> Fusion:
     """From the features of benign images, and of attacks by kind.
 
-    Where the twin does not help on rows held out of the fit, the head uses the classifier's logits alone.
+    Where the twin's trunk, or the whole twin, does not help on rows held out of the fit, the head does without it.
     """
     attacked = {kind: rows for kind, rows in attacked.items() if len(rows) >= FEWEST_EXAMPLES}
     if not attacked.keys() - {TWIN_ATTACK}:
         return _fit(benign, attacked, allowed)
-    alone = [name for name in allowed if name in CLASSIFIER_FEATURES]
-    choices = [allowed, alone] if alone else [allowed]
+    smaller = ([name for name in allowed if name in kept] for kept in FALLBACKS)
+    choices = [allowed, *filter(None, smaller)]
     return _fit(benign, attacked, max(choices, key=lambda names: _held_out_auroc(benign, attacked, names)))
 
 

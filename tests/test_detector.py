@@ -72,4 +72,5 @@ def test_the_fusion_never_rewards_disagreement():
 def test_a_twin_that_does_harm_is_left_out():
     with seeded(0):
         head = fit_fusion(shifted(), {"a": shifted(margin=-2), TWIN_ATTACK: shifted(twin_margin=-0.5)})
-    assert head.experts.weight[:, :3].abs().sum() == pytest.approx(0)
+    assert head.experts.weight[:, :2].abs().sum() == pytest.approx(0)
+    assert len(head.experts.weight) == 1
