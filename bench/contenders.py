@@ -21,6 +21,7 @@ class Contender:
     backend: str = ""
     precision: str = ""
     guarded: bool = False
+    subtracted_from: str | None = None
 
 
 def guards(bundle: Bundle, device: str, names: Sequence[str] | None) -> Iterator[Contender]:
@@ -47,6 +48,11 @@ def guards(bundle: Bundle, device: str, names: Sequence[str] | None) -> Iterator
             elif importlib.util.find_spec("onnx"):
                 bare = backends.start(_ClassifierOnly(bundle.folder, bundle.manifest), name, runtime)
                 yield Contender(f"bare, {label}", partial(_run_bare, bare), name, precision)
+            else:  # the graph cannot be cut, so the twin is timed alone and subtracted
+                twin = partial(_run_twin, guard)
+                yield Contender(
+                    f"bare, {label} (guard minus twin)", twin, name, precision, subtracted_from=f"guard, {label}"
+                )
 
 
 def eager(bundle: Bundle, device: str, spec: str | None, weights: Path | None, peers: bool) -> Iterator[Contender]:
@@ -90,6 +96,10 @@ def _peers(model: Any, shape: tuple[int, int, int], device: str) -> Iterator[Con
 
 def _run_bare(backend: backends.Backend, pixels: np.ndarray) -> object:
     return backend.run(pixels / np.float32(255), None)
+
+
+def _run_twin(guard: Guard, pixels: np.ndarray) -> object:
+    return guard._backend.run(pixels / np.float32(255), np.zeros((len(pixels), len(guard.classes)), np.float32))
 
 
 def _through_torch(model: Callable[[Any], Any], device: str) -> Callable[[np.ndarray], object]:

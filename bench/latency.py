@@ -53,6 +53,8 @@ def latency(
         raise GuardError(f"No installed backend runs this bundle on {device}.")
     if sdk_backends.is_installed("torchscript"):
         field = [*contenders.eager(opened, device, model, weights, peers), *field]
+    else:
+        field[:2] = field[1::-1]  # the first bare classifier is the baseline
 
     rows = []
     for batch in batches:
@@ -81,7 +83,13 @@ def _interleaved(field: Sequence[Contender], pixels: np.ndarray, seconds: float)
             end = (start := time.perf_counter()) + seconds / ROUNDS
             while start < end:
                 contender.call(pixels)
-                times[contender.name].append(-start + (start := time.perf_counter()))
+                now = time.perf_counter()
+                times[contender.name].append(now - start)
+                start = now
+    for contender in field:
+        if contender.subtracted_from:
+            part = float(np.median(times[contender.name]))
+            times[contender.name] = [max(whole - part, 1e-6) for whole in times[contender.subtracted_from]]
     return times
 
 

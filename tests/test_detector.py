@@ -62,11 +62,10 @@ def shifted(**moves):
 
 def test_the_fusion_never_rewards_disagreement():
     with seeded(0):
-        head = fit_fusion(
-            shifted(), {"a": shifted(twin_margin=3, twin_energy=2), TWIN_ATTACK: shifted(twin_margin=-3, energy=5)}
-        )
+        attacked = {"a": shifted(twin_margin=3, twin_energy=2), "b": shifted(twin_margin=-4)}
+        head = fit_fusion(shifted(), attacked | {TWIN_ATTACK: shifted(twin_margin=-3, energy=5)})
     assert (head.experts.weight * torch.tensor(list(FEATURES.values())) >= 0).all()
-    assert head.experts.weight[1].nonzero().flatten().tolist() == [0]
+    assert head.experts.weight[2].nonzero().flatten().tolist() == [0]
 
 
 def test_a_twin_that_does_harm_is_left_out():
