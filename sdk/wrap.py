@@ -48,9 +48,9 @@ def _contract_of(image: Any, channels_last: bool | None) -> Contract:
 
         height, width, channels = decode(image).shape
         return Contract(channels - (channels in (2, 4)), height, width)  # without alpha
-    shape = tuple(image.shape)
+    shape = tuple(getattr(image, "shape", ()))
     if len(shape) not in (2, 3):
-        raise GuardError(f"The holdout must be a batch of images, but its first item has shape {shape}.")
+        raise GuardError("The holdout must be a batch or a list of images, without labels.")
     if len(shape) == 2:
         return Contract(1, *shape)
     is_last = shape[2] < shape[0] if channels_last is None else channels_last

@@ -11,8 +11,8 @@ from selenium.webdriver.common.by import By
 
 import builder
 from builder.attacks import Goal
-from builder.evaluation.attackers import Plan
 from builder.evaluation.ledger import Arena, Ledger
+from builder.evaluation.plan import Plan
 from sdk import GuardError
 from sdk.bundle import Bundle
 

@@ -17,7 +17,7 @@ from torch import nn
 from bench import networks
 from builder import options
 from builder.evaluation import run
-from builder.evaluation.attackers import Plan
+from builder.evaluation.plan import Plan
 from sdk.files import list_images
 
 EXAMPLES = Path(__file__).parents[1] / "examples"

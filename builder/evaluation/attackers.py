@@ -1,7 +1,6 @@
 """The four attackers. Each fills one ledger per budget."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import partial
 
 import torch
@@ -14,27 +13,13 @@ from builder.attacks.apgd import Objective, apgd
 from builder.attacks.square import square
 from builder.compute import Model, predict
 from builder.evaluation.ledger import Arena, Ledger
+from builder.evaluation.plan import Plan
 from builder.fed import PAPER_WEIGHT
 
 CANDIDATE_TARGETS = 9
 RANKING_STEPS = 10
 REFINING_STRIDE = 0.5  # of the budget: joint attacks start from a point that already suits the twin
 REACH = 1.0  # in score
-
-
-@dataclass(frozen=True)
-class Plan:
-    images: int
-    clean_images: int
-    steps: int
-    targets: int
-    weights: tuple[float, ...]
-    transfer_steps: int
-    queries: int
-    query_images: int
-    check_images: int
-    surrogate_samples: int
-    every_image: bool  # whether joint attacks also run where even dictated logits would be flagged
 
 
 def knows_classifier(classifier: Model, ledgers: Sequence[Ledger]) -> None:

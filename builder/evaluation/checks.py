@@ -9,8 +9,9 @@ from pyautoattack.autopgd_base import APGDAttack
 from torch import Tensor
 
 from builder.attacks.adaptive import WhiteBox
-from builder.evaluation.attackers import Plan, holds_bundle
+from builder.evaluation.attackers import holds_bundle
 from builder.evaluation.ledger import Arena, Ledger
+from builder.evaluation.plan import Plan
 
 
 @dataclass(frozen=True)

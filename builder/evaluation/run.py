@@ -18,10 +18,10 @@ from builder.classifier import ChannelsLast
 from builder.compute import seeded
 from builder.data import ImageSet, decode
 from builder.evaluation import attackers, checks, report
-from builder.evaluation.attackers import Plan
 from builder.evaluation.corruptions import corruptions
 from builder.evaluation.findings import ATTACKERS, UNGUARDED, Findings
 from builder.evaluation.ledger import Arena, Ledger, check_unit
+from builder.evaluation.plan import PLANS, Plan
 from builder.evaluation.surrogate import train_surrogate
 from builder.progress import note, track
 from builder.sources import open_source
@@ -29,12 +29,7 @@ from builder.statistics import share
 from sdk import Guard, GuardError
 from sdk.backends.torchscript import resolve_device
 
-PLANS = {
-    "quick": Plan(16, 300, 100, 2, (10,), 30, 100, 8, 2, 20_000, False),
-    "default": Plan(200, 2000, 100, 3, (10, 1), 50, 1000, 40, 8, 150_000, False),
-    "thorough": Plan(1000, 10_000, 200, 9, (10, 1, 100, 0.1), 200, 5000, 1000, 64, 600_000, True),
-}
-MOST_IMAGES = 20_000
+MOST_VALUES = 2**29  # in all attacked images at all budgets: each attacker's best examples stay in memory
 CORRUPTED_SHARE = 0.3  # of the clean images
 
 
@@ -58,13 +53,14 @@ def evaluate(
         raise GuardError(f"--effort takes {', '.join(PLANS)}, not {effort!r}.")
     plan = PLANS[effort] if isinstance(effort, str) else effort
     plan = replace(plan, images=plan.images if images is None else images, queries=queries or plan.queries)
-    if not 0 < plan.images <= MOST_IMAGES or plan.queries < 1:
-        raise GuardError(f"--images must lie between 1 and {MOST_IMAGES}, and --queries must be positive.")
     place = resolve_device(device)
     guard = Guard.load(bundle, place, public_key=public_key)
     assert guard.bundle is not None
     manifest = guard.bundle.manifest
     budgets = _budgets(eps, manifest.about["eps"], guard.contract.levels)
+    most = MOST_VALUES // (len(budgets) * math.prod(guard.contract.shape))
+    if not 0 < plan.images <= most or plan.queries < 1:
+        raise GuardError(f"At this image size --images must lie between 1 and {most}, and --queries must be positive.")
     source = open_source(data)
     their_guard = None if rival is None else Guard.load(rival, place, public_key=public_key)
     if their_guard and (their_guard.contract, their_guard.classes) != (guard.contract, guard.classes):

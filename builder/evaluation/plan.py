@@ -1,0 +1,47 @@
+"""What each effort spends on an evaluation."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Plan:
+    images: int = 200  # attacked
+    clean_images: int = 2000  # for the false alarms
+    steps: int = 100
+    targets: int = 3  # wrong classes tried for each image
+    weights: tuple[float, ...] = (10, 1)  # of the score, in the penalty attack
+    transfer_steps: int = 50
+    queries: int = 1000
+    query_images: int = 40
+    check_images: int = 8
+    surrogate_samples: int = 150_000
+    every_image: bool = False  # whether joint attacks also run where even dictated logits would be flagged
+
+
+PLANS = {
+    "quick": Plan(
+        images=16,
+        clean_images=300,
+        targets=2,
+        weights=(10,),
+        transfer_steps=30,
+        queries=100,
+        query_images=8,
+        check_images=2,
+        surrogate_samples=20_000,
+    ),
+    "default": Plan(),
+    "thorough": Plan(
+        images=1000,
+        clean_images=10_000,
+        steps=200,
+        targets=9,
+        weights=(10, 1, 100, 0.1),
+        transfer_steps=200,
+        queries=5000,
+        query_images=1000,
+        check_images=64,
+        surrogate_samples=600_000,
+        every_image=True,
+    ),
+}
