@@ -18,7 +18,7 @@ from builder.progress import note
 from builder.splits import Splits
 from sdk import backends, calibration, probes
 from sdk.arrays import to_numpy
-from sdk.bundle import Bundle, Manifest
+from sdk.bundle import Bundle, Manifest, guard_onnx
 from sdk.errors import GuardError
 
 PARITY_BATCHES = (1, 3, 8)
@@ -87,6 +87,7 @@ def _export(guarded: Guarded, sample: Tensor, manifest: Manifest, folder: Path, 
         return
     if backends.is_installed("openvino"):
         with variants.leaving_out("openvino", left_out):
+            variants.require_openvino_survives(folder / guard_onnx("fp32"), manifest.input)
             check_parity(guarded, sample, bundle, "openvino")
 
 

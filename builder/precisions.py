@@ -14,6 +14,8 @@ from onnxruntime.transformers.float16 import convert_float_to_float16
 
 from sdk.bundle import guard_onnx
 
+KEPT_IN_FP32 = ("BatchNormalization", "LayerNormalization", "Softmax")  # these have no fast, accurate int8 form
+
 
 class _Batches(quantization.CalibrationDataReader):
     def __init__(self, images: np.ndarray) -> None:
@@ -34,6 +36,7 @@ def write_reduced(precision: str, folder: Path, images: np.ndarray) -> None:
             path.write_bytes(half.SerializeToString())
             return
         # The last layer stays in fp32: logits in 256 steps would blur the margins that the fusion head reads.
+        skipped = {node.name for node in model.graph.node if node.op_type in KEPT_IN_FP32}
         last = [
             node.name for node in model.graph.node if node.name in classifier and node.op_type in ("Gemm", "MatMul")
         ]
@@ -45,7 +48,7 @@ def write_reduced(precision: str, folder: Path, images: np.ndarray) -> None:
                 _Batches(images),
                 per_channel=True,
                 activation_type=quantization.QuantType.QUInt8,
-                nodes_to_quantize=sorted(classifier - set(last[-1:])),
+                nodes_to_quantize=sorted(classifier - skipped - set(last[-1:])),
             )
 
 

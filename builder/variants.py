@@ -1,6 +1,8 @@
 """Calibration of a folder of graphs: each precision on its own outputs, through the backend that will run it."""
 
 import contextlib
+import subprocess
+import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,10 +13,11 @@ import torch
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from torch.nn import functional as F
 
+import sdk
 from builder.data import ImageSet
 from sdk import backends, probes
 from sdk.arrays import to_numpy
-from sdk.bundle import MANIFEST, PROBES, SIGNATURE, Bundle, Manifest, describe
+from sdk.bundle import MANIFEST, PROBES, SIGNATURE, Bundle, Manifest, describe, guard_onnx
 from sdk.contract import Contract
 from sdk.errors import GuardError
 from sdk.guard import chunk_size
@@ -47,6 +50,8 @@ def start_variants(bundle: Bundle, device: str, left_out: dict[str, str]) -> Ite
         precision, _, only = variant.partition("-")
         runtime = backends.Runtime(only or "auto", "cpu" if only else device, precision)
         with leaving_out(variant, left_out):
+            if only == "openvino" and backends.is_installed(only):
+                require_openvino_survives(bundle.folder / guard_onnx(precision), bundle.manifest.input)
             yield variant, backends.start(bundle, backends.choose(bundle, runtime)[0], runtime)
 
 
@@ -59,6 +64,14 @@ def leaving_out(name: str, left_out: dict[str, str]) -> Iterator[None]:
         if name == "fp32":
             raise
         left_out[name] = str(error)
+
+
+def require_openvino_survives(graph: Path, contract: Contract) -> None:
+    """OpenVINO's compiler crashes its process on some valid graphs, so each is first tried in a process of its own."""
+    trial = "import sys; from sdk.backends.openvino import rehearse; rehearse(sys.argv[1], *map(int, sys.argv[2:]))"
+    command = [sys.executable, "-c", trial, str(graph), *map(str, contract.shape)]
+    if status := subprocess.run(command, capture_output=True, cwd=Path(sdk.__file__).parents[1]).returncode:
+        raise GuardError(f"OpenVINO fails on {graph.name} (exit status {status})")
 
 
 def run(backend: backends.Backend, contract: Contract, batches: Iterable[np.ndarray]) -> Outputs:

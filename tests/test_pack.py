@@ -1,11 +1,13 @@
 import copy
+import subprocess
+import sys
 from dataclasses import replace
 
 import numpy as np
 import pytest
 import tifffile
 import torch
-from conftest import KEY, TINY, write_folder
+from conftest import BACKENDS, KEY, TINY, write_folder
 from torch import nn
 
 from builder import export, fed, hardening, pipeline
@@ -103,6 +105,15 @@ def test_a_compiled_parallel_model_that_calls_view(tiny_pack, model, pixels):
     layers = [*model[:-2], Wrapped(model[-1], before=lambda maps: maps.view(maps.shape[0], -1))]
     _, out = tiny_pack(torch.compile(nn.DataParallel(nn.Sequential(*layers))))
     np.testing.assert_allclose(Guard.load(out).check(pixels).logits, model(torch.from_numpy(pixels) / 255), atol=1e-3)
+
+
+@pytest.mark.skipif("openvino" not in BACKENDS, reason="needs OpenVINO")
+def test_a_crash_inside_openvino_leaves_only_openvino_out(tiny_pack, monkeypatch):
+    run, crash = subprocess.run, [sys.executable, "-c", "import os; os._exit(139)"]
+    monkeypatch.setattr(subprocess, "run", lambda _, **options: run(crash, **options))
+    summary, out = tiny_pack(precisions=["int8"])
+    assert {"openvino", "int8-openvino"} <= summary.manifest.about["left_out"].keys()
+    assert Guard.load(out, "cpu").backend == "onnx"
 
 
 def test_a_trace_that_baked_in_the_batch_size_is_refused(tiny_pack, model):

@@ -3,6 +3,7 @@
 import sys
 import threading
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -57,3 +58,10 @@ class Backend:
 
     def run(self, images: np.ndarray, logits: np.ndarray | None) -> Sequence[np.ndarray]:
         return self._guard.run(images) if logits is None else (logits, *self._detector.run(images, logits))
+
+
+def rehearse(path: str, *shape: int) -> None:
+    """Compile and run a graph in both forms. `pack` calls this in a process that it can afford to lose."""
+    graph = _Graph(Path(path).read_bytes(), None)
+    for batch in (1, 2):
+        graph.run(np.zeros((batch, *shape), np.float32))
