@@ -20,13 +20,13 @@ class Plan:
 
 PLANS = {
     "quick": Plan(
-        images=16,
+        images=12,
         clean_images=300,
         targets=2,
         weights=(10,),
         transfer_steps=30,
         queries=100,
-        query_images=8,
+        query_images=6,
         check_images=2,
         surrogate_samples=20_000,
     ),
