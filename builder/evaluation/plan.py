@@ -26,7 +26,7 @@ PLANS = {
         weights=(10,),
         transfer_steps=30,
         queries=100,
-        query_images=6,
+        query_images=8,
         check_images=2,
         surrogate_samples=20_000,
     ),
