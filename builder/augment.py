@@ -16,8 +16,9 @@ def shift(images: Tensor) -> Tensor:
     height, width = images.shape[2:]
     reach = min(max(round(MAX_SHIFT * min(height, width)), 1), min(height, width) - 1)
     padded = F.pad(images, (reach,) * 4, mode="reflect")
-    corners = torch.randint(2 * reach + 1, (len(images), 2)).tolist()
-    return torch.stack([padded[i, :, top : top + height, left : left + width] for i, (top, left) in enumerate(corners)])
+    tops, lefts = torch.randint(2 * reach + 1, (len(images), 2), device=images.device).T
+    windows = padded.unfold(2, height, 1).unfold(3, width, 1)
+    return windows[torch.arange(len(images), device=images.device), :, tops, lefts]
 
 
 def mirror(images: Tensor) -> Tensor:

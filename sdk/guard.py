@@ -38,7 +38,7 @@ class Guard:
         self.threshold = calibration.threshold(self.calibration_scores, false_alarm_rate)
         self.bundle: Bundle | None = None
         self._backend, self._class_names = backend, tuple(classes)
-        self._sorted_scores = backend.adopt(self.calibration_scores)
+        self._scores_on_device = backend.adopt(self.calibration_scores)
         self._chunk_size = chunk_size(contract, backend.device)
         self._reload: Callable[[], Guard] | None = None
 
@@ -90,15 +90,16 @@ class Guard:
             logits = self._accept_logits(logits, inputs.count(x, self.contract, channels_last))
         parts, done = [], 0
         for chunk in inputs.chunks(x, self.contract, self._chunk_size, channels_last):
-            parts.append(self._judge(chunk, None if logits is None else logits[done : done + len(chunk)]))
+            parts.append(self._run(chunk, None if logits is None else logits[done : done + len(chunk)]))
             done += len(chunk)
 
-        columns = parts[0]
+        outputs, tensor = parts[0], inputs.first_tensor(x)
         if len(parts) > 1:
-            columns = [namespace(column[0]).concatenate(column) for column in zip(*parts, strict=True)]
-        if (tensor := inputs.first_tensor(x)) is None:
-            columns = [to_numpy(column) for column in columns]
-        else:
+            outputs = [namespace(column[0]).concatenate(column) for column in zip(*parts, strict=True)]
+        if tensor is None or not tensor.is_cuda:  # numpy is far quicker than torch on so few values
+            outputs = [to_numpy(column) for column in outputs]
+        columns = self._judge(*outputs)
+        if tensor is not None:
             columns = [to_tensor(column).to(tensor.device) for column in columns]
         return Verdict(*columns, self._class_names)  # type: ignore[call-arg]
 
@@ -137,24 +138,26 @@ class Guard:
             refuse_probabilities(logits)
         return logits
 
-    def _judge(self, chunk: Array, given: Array | None) -> list[Array]:
-        """The verdict's columns, in order."""
+    def _run(self, chunk: Array, given: Array | None) -> list[Array]:
+        """The arguments of `_judge`."""
         images, finite_input = self.contract.to_unit(self._backend.adopt(chunk))
-        xp = namespace(images)
         if len(images):
             logits, twin_logits, score = self._backend.run(images, given)
         else:
             logits = twin_logits = images.reshape(0, len(self.classes))
             score = logits[:, 0]
-        usable = xp.isfinite(score) & xp.isfinite(logits).all(1)
         if finite_input is None:
-            finite_input = xp.ones_like(usable)
-        else:
-            usable &= finite_input
+            finite_input = namespace(score).ones_like(score, dtype=bool)
+        return [logits, twin_logits, score, finite_input]
+
+    def _judge(self, logits: Array, twin_logits: Array, score: Array, finite_input: Array) -> list[Array]:
+        """The verdict's columns, in order."""
+        xp = namespace(score)
+        usable = xp.isfinite(score) & xp.isfinite(logits).all(1) & finite_input
         score = xp.where(usable, score, math.inf)
         logits = xp.where(usable[:, None], logits, math.nan)
         label, twin_label = (xp.where(usable, values.argmax(1), NO_LABEL) for values in (logits, twin_logits))
-        p_value = calibration.p_values(self._sorted_scores, score)
+        p_value = calibration.p_values(self._scores_on_device if is_tensor(score) else self.calibration_scores, score)
         return [label, score > self.threshold, score, p_value, logits, energy(logits), twin_label, finite_input]
 
 
