@@ -131,10 +131,14 @@ class Experiment:
             aims = other_classes(right.labels(), 10) if cell.targeted else right.labels()
             goal = Goal(aims, cell.targeted, region_mask(self._regions(right), cell.region))
             found, logits = run_attack(cell.attack, model, right.images(), goal)
-            return {"pixels": to_bytes(found[logits.argmax(1) != right.labels()]), "attempts": torch.tensor(len(right))}
+            fooled = logits.argmax(1) != right.labels()
+            attempts = torch.tensor(len(right))
+            return {"pixels": to_bytes(found[fooled]), "labels": right.labels()[fooled], "attempts": attempts}
 
         made = self.stages.run("examples", (self.fingerprint, images.fingerprint(), cell.name), attack)
-        return replace(self.observe(made["pixels"]), attempts=int(made["attempts"]))
+        seen = self.observe(made["pixels"])
+        wrong = seen.logits.argmax(1) != made["labels"]  # on a GPU, a near tie can turn back in another batch
+        return Seen(seen.pixels[wrong], seen.logits[wrong], [one[wrong] for one in seen.layers], int(made["attempts"]))
 
     def observe(self, pixels: Tensor) -> Seen:
         def run() -> dict[str, Tensor]:

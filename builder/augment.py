@@ -1,6 +1,10 @@
 """Benign changes to a batch of images, and random regions."""
 
+import io
+
+import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -26,13 +30,30 @@ def mirror(images: Tensor) -> Tensor:
 
 
 def vary_optics(images: Tensor) -> Tensor:
-    """Some images come out softer, and all a little darker or brighter."""
+    """Some images come out softer or sharper, and all a little darker or brighter."""
     soft = F.avg_pool2d(images, 3, 1, 1, count_include_pad=False)
-    return (images.lerp(soft, uniform(images, -1, 1).relu()) * uniform(images, 0.75, 1.25)).clamp_(0, 1)
+    return (images.lerp(soft, F.softshrink(uniform(images, -1, 1.3), 0.3)) * uniform(images, 0.7, 1.4)).clamp_(0, 1)
+
+
+def jpeg(images: Tensor, quality: int) -> Tensor:
+    """Colour images as a whole; any other number of channels one channel at a time."""
+    pixels = (images * 255).round().byte().cpu().numpy()
+    is_colour = pixels.shape[1] == 3
+    decoded = []
+    for picture in np.moveaxis(pixels, 1, 3) if is_colour else pixels.reshape(-1, *pixels.shape[2:]):
+        Image.fromarray(picture).save(saved := io.BytesIO(), "JPEG", quality=quality)
+        decoded.append(np.asarray(Image.open(saved)))
+    restored = np.moveaxis(np.stack(decoded), 3, 1) if is_colour else np.stack(decoded).reshape(pixels.shape)
+    return torch.from_numpy(restored).to(images) / 255
 
 
 def add_noise(images: Tensor, sigma: float | Tensor) -> Tensor:
     return (images + sigma * torch.randn_like(images)).clamp_(0, 1)
+
+
+def add_some_noise(images: Tensor, eps: float) -> Tensor:
+    """Half of the images get Gaussian noise, from the faintest to a little over `eps`."""
+    return add_noise(images, uniform(images, -1.3 * eps, 1.3 * eps).relu())
 
 
 def random_boxes(images: Tensor, smallest: float, largest: float) -> Tensor:

@@ -107,6 +107,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--min-accuracy", type=number, help="the lowest plausible holdout accuracy")
     add("--transform", choices=options.TRANSFORMS, help="the twin's keyed transform (default shuffle)")
     add("--no-harden", dest="harden", action="store_false", help="skip the twin's adversarial training")
+    add("--pretrained-twin", help="timm:NAME, as the twin's trunk where there are few images of each class")
     add("--families", type=words, help=f"attack families to learn (default {','.join(options.FAMILIES)})")
     add("--precisions", type=words, help="reduced precisions to try (default fp16,int8), or none")
     add("--effort", choices=list(options.EFFORTS))

@@ -1,5 +1,6 @@
 """The whole scoring as one differentiable module, which fitting, attacks and both exports share."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from functools import partial
 
@@ -12,6 +13,8 @@ from builder.compute import Model, predict
 from builder.data import ImageSet
 from builder.fusion import TWIN_ATTACK, features
 from builder.twin import Twin
+
+FEWEST_FOR_OWN_EXPERT = 20  # kinds with fewer examples share an expert with their family
 
 
 class Detector(nn.Module):
@@ -42,11 +45,11 @@ def attack_rows(
     classifier: Model, twin: Twin, fit: ImageSet, found: dict[str, Tensor], families: Sequence[str], eps: float
 ) -> dict[str, Tensor]:
     """The features that the fusion head learns to flag, by the expert that each set is for."""
-    rows = {}
-    for family in families:
-        members = [found[kind.name] for kind in examples.kinds(eps) if kind.family == family and len(found[kind.name])]
-        if members:
-            rows[family] = feature_rows(classifier, twin, (images.to(fit.device) for images in members))
+    groups = defaultdict(list)
+    for kind in examples.kinds(eps):
+        if kind.family in families and len(images := found[kind.name]):
+            groups[kind.name if len(images) >= FEWEST_FOR_OWN_EXPERT else kind.family].append(images.to(fit.device))
+    rows = {expert: feature_rows(classifier, twin, batches) for expert, batches in groups.items()}
     rows[TWIN_ATTACK] = torch.cat([_twin_attack_rows(twin, batch, eps) for batch in fit[:512].batches()])
     return rows
 

@@ -28,6 +28,7 @@ def kinds(eps: float) -> list[Kind]:
         Kind("FGSM", "dense", partial(attacks.fgsm, eps=eps)),
         Kind("BIM", "dense", partial(attacks.bim, eps=eps)),
         Kind("weak BIM", "dense", partial(attacks.bim, eps=eps / 3)),
+        Kind("PGD", "dense", partial(attacks.pgd, eps=eps, steps=8)),
         Kind("CW", "minimal", partial(attacks.carlini_wagner, steps=20)),
         Kind("DeepFool", "minimal", partial(attacks.deepfool, steps=12, rivals=2)),
         Kind("JSMA", "sparse", partial(attacks.jsma, steps=8, gamma=0.02)),
@@ -57,11 +58,11 @@ def adversarial(classifier: Model, images: ImageSet, eps: float, description: st
 
 
 def benign(images: ImageSet, count: int, eps: float) -> Iterator[Tensor]:
-    """Each image as it is, then shifted copies up to `count`, half of them with Gaussian noise as strong as `eps`."""
+    """Each image as it is, then shifted copies up to `count`, half of them with noise."""
     for batch in images.batches():
         yield batch.images()
     if count > len(images):
         for batch in images.sample(count - len(images)).batches():
             shifted = augment.shift(batch.images())
-            noisy = augment.add_noise(shifted, eps * (augment.uniform(shifted, 0, 1) < 0.5))
+            noisy = augment.add_some_noise(shifted, eps)
             yield round_to(noisy, images.contract.levels)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +15,7 @@ from builder.compute import batch_size, in_mixed_precision
 from builder.data import ImageSet
 from builder.perturbations import Bank
 from builder.progress import track
+from builder.texture import Texture
 from builder.training import Optimiser
 from sdk.scoring import energy
 
@@ -22,6 +23,8 @@ Batch = tuple[Tensor, Tensor, Tensor]  # clean images, their labels, adversarial
 
 GAP = 4.0
 BRANCH_BATCH = 40
+PAIRED = 14  # benign images that are the originals of perturbed ones in their batch
+JPEG_QUALITIES = 60, 96
 CLASSIFIER_RATE = 1e-5
 PAPER_WEIGHT = 0.1
 
@@ -60,21 +63,29 @@ def tune_energy(
 
 
 def tune_branch(
-    branch: nn.Module, bank: Bank, train: ImageSet, families: Sequence[str], eps: float, steps: int
+    branch: nn.Sequential, bank: Bank, train: ImageSet, families: Sequence[str], eps: float, steps: int
 ) -> None:
     """The twin's energy branch has one output, so it has no cross-entropy and cannot disturb the trunk."""
 
     def next_batch() -> Batch:
         clean, adversarial = bank.perturb(BRANCH_BATCH, families, eps)
-        half = BRANCH_BATCH // 2
-        others = train[torch.randint(len(train), (half,)).numpy()].images()
-        others[::2] = augment.vary_optics(others[::2])
-        noisy = augment.add_noise(others, augment.uniform(others, -0.6 * eps, 1.3 * eps).relu())
-        benign = torch.cat([clean[:half], round_to(noisy, train.contract.levels)])
+        others = train[torch.randint(len(train), (BRANCH_BATCH - PAIRED,)).numpy()]
+        benign = torch.cat([clean[:PAIRED], _varied(others, eps)])
         # Shifting both alike keeps the branch from learning positions, or the grid of a compressed image.
         return augment.shift(benign), benign.new_zeros(BRANCH_BATCH, dtype=torch.long), augment.shift(adversarial)
 
-    tune_energy(branch.train(), next_batch, Optimiser(branch, steps), steps, weight=1.0)
+    with cast(Texture, branch[0]).whitened(train, eps):
+        tune_energy(branch.train(), next_batch, Optimiser(branch, steps), steps, weight=1.0)
+
+
+def _varied(batch: ImageSet, eps: float) -> Tensor:
+    """Harmless changes that leave a texture of their own: optics, noise and, for 8-bit images, compression."""
+    images, levels = batch.images(), batch.contract.levels
+    images[::2] = augment.vary_optics(images[::2])
+    images = round_to(augment.add_some_noise(images, eps), levels)
+    if levels == 255:
+        images[::5] = augment.jpeg(images[::5], int(torch.randint(*JPEG_QUALITIES, ())))
+    return images
 
 
 def tune_classifier(classifier: nn.Module, train: ImageSet, eps: float, steps: int) -> None:

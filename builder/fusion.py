@@ -18,6 +18,8 @@ FALLBACKS = ((*CLASSIFIER_FEATURES, "twin energy"), CLASSIFIER_FEATURES)
 TWIN_ATTACK = "twin attack"
 MARGIN_FLOOR = 0.05
 FEWEST_EXAMPLES = 3
+TAIL = 0.05
+TAIL_ODDS = -2.0  # where the tail starts; even odds then lie beyond all but a hundredth of benign images
 
 
 def features(logits: Tensor, twin_logits: Tensor) -> Tensor:
@@ -84,8 +86,22 @@ def _fit(benign: Tensor, attacked: Mapping[str, Tensor], names: Sequence[str]) -
         usable = [name for name in names if kind != TWIN_ATTACK or name == "twin margin"]
         if (expert := _fit_expert(benign.numpy(), rows.numpy(), usable)) is not None:
             experts.append(expert)
-    low_margin = -np.eye(len(FEATURES) + 1)[list(FEATURES).index("margin")]
-    return Fusion(experts or [low_margin])
+    experts = experts or [-_only("margin")]
+    return Fusion(experts + (_overconfidence(benign.numpy()) if "energy" in names else []))
+
+
+def _only(name: str) -> np.ndarray:
+    return np.eye(len(FEATURES) + 1)[list(FEATURES).index(name)]
+
+
+def _overconfidence(benign: np.ndarray) -> list[np.ndarray]:
+    """An expert that needs no examples: long attacks drive the classifier's energy below that of any benign image."""
+    expert = -_only("energy")
+    values = benign @ expert[:-1]
+    start = np.quantile(values, 1 - TAIL)
+    if (scale := (values[values >= start] - start).mean()) < 1e-4:
+        return []
+    return [np.append(expert[:-1] / scale, TAIL_ODDS - start / scale)]
 
 
 def _fit_expert(benign: np.ndarray, attacked: np.ndarray, names: Sequence[str]) -> np.ndarray | None:

@@ -52,6 +52,7 @@ class Options:
     min_accuracy: float | None = None
     transform: str = "shuffle"
     harden: bool = True
+    pretrained_twin: str | None = None
     families: Sequence[str] = FAMILIES
     precisions: Sequence[str] = PRECISIONS
     effort: str | Effort = "default"

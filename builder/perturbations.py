@@ -81,7 +81,7 @@ def _sparse(images: Tensor, slope: Tensor, iterated: Tensor, region: Tensor, eps
     """A few of the most salient values go to white, or to either extreme."""
     salience = torch.where(augment.uniform(images, 0, 1) < 0.5, slope, slope.abs()) * region
     salience = salience * torch.empty_like(images[:1]).uniform_(0.3, 1)
-    top = salience.flatten(1).topk(max(min(salience[0].numel() // 20, 100), 2)).values
+    top = salience.flatten(1).topk(max(min(salience[0].numel() // 10, 300), 2)).values
     last = _log_uniform(images, 1.01, top.shape[1]).long().view(-1, 1)
     return slope.sign() * (salience >= per_image(top.gather(1, last)))
 

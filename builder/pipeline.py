@@ -81,7 +81,7 @@ def prepare(
         "duplicates": sets.duplicates,
         "model_labelled": [name for name, s in zip(("holdout", "train"), sources, strict=False) if s.labels is None],
         "effort": options.effort if isinstance(options.effort, str) else "custom",
-        **{name: getattr(options, name) for name in ("eps", "fed", "transform", "harden")},
+        **{name: getattr(options, name) for name in ("eps", "fed", "transform", "harden", "pretrained_twin")},
     }
     return Recipe(subject, sets, options, stages, key.encode() if isinstance(key, str) else key), facts
 

@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from builder import examples, fed, hardening, keys, perturbations
 from builder.classifier import ChannelsLast, set_layout
@@ -15,6 +15,7 @@ from builder.detector import Guarded, attack_rows, feature_rows
 from builder.fusion import fit_fusion
 from builder.options import Options
 from builder.preflight import Subject
+from builder.pretrained import PretrainedTrunk
 from builder.progress import note
 from builder.splits import Splits
 from builder.twin import Twin, choose_width
@@ -24,7 +25,9 @@ from sdk.errors import GuardError
 SHORTEST_EPOCH = 1000  # a small set is repeated up to this, or the twin would get too few steps
 BANK_PER_ATTACK_IMAGE = 10  # a gradient costs far less than a set of attacks
 BENIGN_PER_ATTACK_IMAGE = 10
+SMALL_SIDE = 64  # a step on such images is cheap and shows the energy branch few patches
 MIRROR_SAMPLE = 24, 96
+DISTILLED_SHARE = 0.03  # of the twin's samples: each costs a pass through both large networks
 CLASSIFIER_FED_SHARE = 0.2  # of the twin's FED steps
 
 
@@ -86,26 +89,20 @@ class Recipe:
             width = choose_width(shape, class_count, self.subject.macs, budget.twin_width)
         with seeded(secret):
             twin = Twin(shape, class_count, width, self.key, options.transform).to(train.device)
-            sample = train.sample(int(np.clip(self.attack_count, *MIRROR_SAMPLE))).images()
-        mirror = hardening.keeps_labels_when_mirrored(self.target, sample)
-        samples = min(budget.twin_epochs * max(len(train), SHORTEST_EPOCH), budget.twin_samples)
-        eps = options.eps * options.harden
+        identity, reached = (secret, options.transform, class_count), 0.0
+        if options.pretrained_twin:
+            twin.trunk = self._distilled_trunk(options.pretrained_twin)
+        else:
+            reached = self._harden(twin.trunk, identity, width)
 
-        def train_trunk() -> dict[str, Tensor]:
-            reached = hardening.harden(twin.trunk, train, samples, eps, mirror)
-            return {**twin.trunk.state_dict(), "reached": torch.tensor(reached)}
+        steps = budget.fed_steps * (2 if max(shape[1:]) <= SMALL_SIDE else 1)
 
         def train_branch() -> dict[str, Tensor]:
-            fed.tune_branch(twin.branch, bank, train, options.families, options.eps, budget.fed_steps)
+            fed.tune_branch(twin.branch, self._bank(), train, options.families, options.eps, steps)
             return twin.branch.state_dict()
 
-        identity = (secret, options.transform, class_count)
-        trunk = self.stages.run("trunk", (identity, train.fingerprint(), width, samples, eps, mirror), train_trunk)
-        reached = float(trunk.pop("reached"))
-        twin.trunk.load_state_dict(trunk)
         if options.fed in ("twin", "both"):
-            bank = self._bank()
-            inputs = self._inputs(train, identity, tuple(options.families), budget.fed_steps)
+            inputs = self._inputs(train, identity, tuple(options.families), steps, repr(twin.branch))
             twin.branch.load_state_dict(self.stages.run("energy", inputs, train_branch))
         twin = twin.eval().requires_grad_(False)
         set_layout(twin, torch.channels_last)
@@ -125,7 +122,37 @@ class Recipe:
         def attack() -> dict[str, Tensor]:
             return examples.adversarial(self.target, images.sample(count), self.options.eps, f"Making {name}")
 
-        return self.stages.run(name, self._inputs(images, count), attack)
+        kinds = [kind.name for kind in examples.kinds(self.options.eps)]
+        return self.stages.run(name, self._inputs(images, count, kinds), attack)
+
+    def _harden(self, trunk: nn.Module, identity: object, width: int) -> float:
+        """Returns the budget that was reached."""
+        budget, train, eps = self.options.budget, self.splits.train, self.options.eps * self.options.harden
+        with seeded(self.options.seed):
+            sample = train.sample(int(np.clip(self.attack_count, *MIRROR_SAMPLE))).images()
+        mirror = hardening.keeps_labels_when_mirrored(self.target, sample)
+        samples = min(budget.twin_epochs * max(len(train), SHORTEST_EPOCH), budget.twin_samples)
+
+        def train_trunk() -> dict[str, Tensor]:
+            reached = hardening.harden(trunk, train, samples, eps, mirror)
+            return {**trunk.state_dict(), "reached": torch.tensor(reached)}
+
+        state = self.stages.run("trunk", (identity, train.fingerprint(), width, samples, eps, mirror), train_trunk)
+        reached = float(state.pop("reached"))
+        trunk.load_state_dict(state)
+        return reached
+
+    def _distilled_trunk(self, spec: str) -> nn.Module:
+        train = self.splits.train
+        trunk = PretrainedTrunk(spec, train.contract.shape, len(self.subject.classes)).to(train.device)
+        count = min(len(train), int(DISTILLED_SHARE * self.options.budget.twin_samples) + SHORTEST_EPOCH)
+
+        def distil() -> dict[str, Tensor]:
+            trunk.distil(self.target, train.sample(count))
+            return trunk.state_dict()
+
+        trunk.load_state_dict(self.stages.run("distilled", self._inputs(train, spec, count), distil))
+        return trunk
 
     def _bank(self) -> perturbations.Bank:
         train, count = self.splits.train, BANK_PER_ATTACK_IMAGE * self.attack_count

@@ -7,6 +7,8 @@ import numpy as np
 from sdk import calibration
 from sdk.bundle import Manifest
 
+WEAK_TWIN = 0.6  # of the classifier's accuracy
+
 
 @dataclass(frozen=True)
 class Summary:
@@ -36,7 +38,12 @@ class Summary:
             rows.append(("Classifier accuracy", f"{about['accuracy']:.1%} on the holdout"))
         if "fed_changed_labels" in about:
             rows.append(("Labels changed by FED", "{} of {}".format(*about["fed_changed_labels"])))
-        rows.append(("Twin", f"{about['twin_accuracy']:.1%} accurate, hardened at {255 * about['twin_eps']:.1f}/255"))
+        origin = f"hardened at {255 * about['twin_eps']:.1f}/255"
+        if about.get("pretrained_twin"):
+            origin = f"from {about['pretrained_twin']}, neither hardened nor secret"
+        elif about["twin_accuracy"] < WEAK_TWIN * about["accuracy"]:
+            origin += "; that is weak, so give it more training images or effort, or try --pretrained-twin"
+        rows.append(("Twin", f"{about['twin_accuracy']:.1%} accurate, {origin}"))
         for variant, scores in manifest.calibration.items():
             threshold = calibration.threshold(np.array(scores), manifest.false_alarm_rate)
             flagged = np.mean(np.array(scores) > threshold)

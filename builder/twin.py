@@ -8,6 +8,7 @@ from torch.nn import functional as F
 
 from builder.classifier import count_macs
 from builder.keyed import BitFlip, BlockCipher, BlockShuffle
+from builder.texture import Texture
 
 BLOCKS_PER_SIDE = 32
 NARROWEST = 16
@@ -57,6 +58,10 @@ class Pool(nn.Module):
         return torch.cat([features.mean((2, 3)), features.amax((2, 3))], 1)
 
 
+def _first_stride(side: float) -> int:
+    return 2 if side > 24 else 1
+
+
 def _convolution(inputs: int, outputs: int, stride: int, activation: type[nn.Module]) -> list[nn.Module]:
     return [nn.Conv2d(inputs, outputs, 3, stride, 1, bias=False), nn.BatchNorm2d(outputs), activation()]
 
@@ -71,19 +76,20 @@ class Twin(nn.Module):
         super().__init__()
         channels = 16 if shape[0] == 1 else 32
         stem = Stem(shape, channels, key, transform)
-        first_stride = 2 if stem.blocks_per_side > 24 else 1
         layers: list[nn.Module] = [stem, nn.SiLU()]
-        for outputs, stride in ((width, first_stride), (2 * width, 2), (4 * width, 2)):
+        for outputs, stride in ((width, _first_stride(stem.blocks_per_side)), (2 * width, 2), (4 * width, 2)):
             layers += _convolution(channels, outputs, stride, nn.SiLU) + _convolution(outputs, outputs, 1, nn.SiLU)
             channels = outputs
-        self.trunk = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(channels, class_count))
+        layers += [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(channels, class_count)]
+        self.trunk: nn.Module = nn.Sequential(*layers)
 
         level = nn.Linear(2 * BRANCH_WIDTH, 1)
         nn.init.zeros_(level.weight)
+        texture = Texture(shape, BRANCH_WIDTH, block_size(*shape[1:]))
         self.branch = nn.Sequential(
-            Stem(shape, BRANCH_WIDTH, key, transform),
+            texture,
             nn.ReLU(),
-            *_convolution(BRANCH_WIDTH, BRANCH_WIDTH, first_stride, nn.ReLU),
+            *_convolution(BRANCH_WIDTH, BRANCH_WIDTH, _first_stride(texture.patches_per_side), nn.ReLU),
             *_convolution(BRANCH_WIDTH, BRANCH_WIDTH, 2, nn.ReLU),
             *_convolution(BRANCH_WIDTH, BRANCH_WIDTH, 1, nn.ReLU),
             Pool(),

@@ -4,11 +4,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn import functional as F
 
-from builder import fed
+from builder import data, fed
 from builder.compute import seeded
 from builder.fusion import FEATURES, TWIN_ATTACK, features, fit_fusion
 from builder.keyed import BitFlip, BlockCipher, BlockShuffle
+from builder.sources import open_source
+from builder.texture import Texture
 from builder.twin import Twin, choose_width
+from sdk.contract import Contract
 
 
 @given(st.binary(max_size=8), st.integers(1, 5), st.integers(2, 5))
@@ -72,4 +75,30 @@ def test_a_twin_that_does_harm_is_left_out():
     with seeded(0):
         head = fit_fusion(shifted(), {"a": shifted(margin=-2), TWIN_ATTACK: shifted(twin_margin=-0.5)})
     assert head.experts.weight[:, :2].abs().sum() == pytest.approx(0)
-    assert len(head.experts.weight) == 1
+    assert len(head.experts.weight) == 2  # for "a", and for overconfidence
+
+
+def test_overconfidence_is_flagged_without_any_example_of_it():
+    with seeded(0):
+        head = fit_fusion(shifted(), {"a": shifted(margin=-2)})
+        assert head.score(shifted(margin=2, energy=-8)).min() > head.score(shifted()).quantile(0.95)
+
+
+@given(st.integers(1, 4), st.integers(1, 20), st.integers(1, 20), st.integers(2, 9))
+def test_the_texture_layer_reads_every_pixel_of_any_shape(channels, rows, columns, block):
+    images = torch.rand(2, channels, rows, columns, requires_grad=True)
+    Texture((channels, rows, columns), 4, block).eval()(images).square().sum().backward()
+    assert (images.grad != 0).all()
+
+
+def test_whitened_filters_hear_a_faint_perturbation_and_survive_tf32():
+    with seeded(0):
+        smooth = F.interpolate(torch.rand(64, 3, 3, 3), size=32, mode="bicubic").clamp(0, 1)
+        images = data.decode(open_source((255 * smooth).byte()), Contract(3, 32, 32), torch.device("cpu"))
+        texture, clean = Texture((3, 32, 32), 32, 2).eval(), images.images()
+        perturbed = clean + torch.randn_like(clean).sign() / 255
+        assert texture(perturbed).std() < 1.01 * texture(clean).std()
+        with texture.whitened(images, 8 / 255):
+            pass
+    assert texture(perturbed).std() > 1.5 * texture(clean).std()
+    assert (texture.conv.weight.view(torch.int32) % 2**13 == 0).all()

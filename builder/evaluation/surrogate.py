@@ -33,7 +33,8 @@ def train_surrogate(classifier: nn.Module, manifest: Manifest, images: ImageSet,
         attack_macs=1e10,
         fed_steps=math.ceil(samples / SAMPLES_PER_FED_STEP),
     )
-    options = Options(eps=about["eps"], transform=about["transform"], harden=about["harden"], effort=effort, seed=seed)
+    method = {name: about[name] for name in ("eps", "transform", "harden", "pretrained_twin") if name in about}
+    options = Options(**method, effort=effort, seed=seed)
     subject = Subject(wrapped, manifest.input, list(manifest.classes), count_macs(wrapped, images[:1].images()))
     with tempfile.TemporaryDirectory() as scratch:
         splits = Splits(images, images[:FIT_IMAGES], images[:0], 0)

@@ -35,16 +35,17 @@ class _Graph:
         self._requests: dict[bool, Any] = {}
         self._lock = threading.Lock()  # a request serves one call at a time, on all its threads
 
+    def request(self, shapes: Sequence[tuple[int, ...]]) -> Any:
+        is_single = shapes[0][0] == 1
+        if is_single not in self._requests:
+            model = self._model.clone()
+            model.reshape({i: [1 if is_single else -1, *shape[1:]] for i, shape in enumerate(shapes)})
+            self._requests[is_single] = self._core.compile_model(model, "CPU", self._settings).create_infer_request()
+        return self._requests[is_single]
+
     def run(self, *inputs: np.ndarray) -> tuple[np.ndarray, ...]:
-        is_single = len(inputs[0]) == 1
         with self._lock:
-            if is_single not in self._requests:
-                model = self._model.clone()
-                model.reshape({i: [1 if is_single else -1, *array.shape[1:]] for i, array in enumerate(inputs)})
-                self._requests[is_single] = self._core.compile_model(
-                    model, "CPU", self._settings
-                ).create_infer_request()
-            return self._requests[is_single].infer(inputs, share_inputs=True).to_tuple()
+            return self.request([array.shape for array in inputs]).infer(inputs, share_inputs=True).to_tuple()
 
 
 class Backend:
@@ -54,7 +55,7 @@ class Backend:
     def __init__(self, bundle: Bundle, runtime: Runtime) -> None:
         self._guard = _Graph(bundle.read(guard_onnx(runtime.precision)), runtime.threads)
         self._detector = _Graph(bundle.read(DETECTOR_ONNX), runtime.threads)
-        self.run(np.zeros((1, *bundle.manifest.input.shape), np.float32), None)  # an unknown operator fails here
+        self._guard.request([(1, *bundle.manifest.input.shape)])  # an unknown operator fails here
 
     def run(self, images: np.ndarray, logits: np.ndarray | None) -> Sequence[np.ndarray]:
         return self._guard.run(images) if logits is None else (logits, *self._detector.run(images, logits))
