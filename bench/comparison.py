@@ -12,11 +12,13 @@ from bench.cells import Cell, paper_cells
 from bench.experiment import Experiment, Seen
 from bench.metrics import Scores, measure
 from builder.statistics import share
+from sdk import Guard
 
 Scorer = Callable[[Seen], np.ndarray]
 
 LOWEST_SUCCESS = 0.1  # as in the SAR paper, rarer attacks have too few examples for a cell
 REFERENCE_VALUES = 2**25
+WRAP_IMAGES = 500
 
 
 def usable(experiment: Experiment, cells: Sequence[Cell]) -> dict[str, Seen]:
@@ -29,12 +31,13 @@ def score_cells(scorer: Scorer, benign: Seen, attacks: dict[str, Seen]) -> dict[
     return {name: (benign_scores, scorer(seen)) for name, seen in attacks.items()}
 
 
+def _scorer_of(guard: Guard) -> Scorer:
+    return lambda seen: guard.check(seen.pixels.numpy(), logits=seen.logits.numpy()).score
+
+
 def guard_results(experiment: Experiment, cells: Sequence[Cell]) -> dict[str, Any]:
     guard, benign = experiment.guard, experiment.benign("test")
-
-    def scorer(seen: Seen) -> np.ndarray:
-        return guard.check(seen.pixels.numpy(), logits=seen.logits.numpy()).score
-
+    scorer = _scorer_of(guard)
     found = {cell.name: experiment.examples("test", cell) for cell in cells}
     clean, noisy = np.split(scorer(benign) > guard.threshold, 2)
     flagged = np.concatenate([scorer(seen) > guard.threshold for seen in found.values()])
@@ -60,7 +63,9 @@ def baseline_results(experiment: Experiment, cells: Sequence[Cell]) -> dict[str,
     ]
     reference, labels = experiment.observe(torch.from_numpy(train.pixels())), train.labels().cpu()
 
-    methods = {"ED": score_cells(baselines.energy_detector, benign, attacks)}
+    wrapped = Guard.wrap(experiment.classifier, experiment.split("holdout")[:WRAP_IMAGES].pixels())
+    methods = {"Guard.wrap": score_cells(_scorer_of(wrapped), benign, attacks)}
+    methods["ED"] = score_cells(baselines.energy_detector, benign, attacks)
     for method, features in (
         ("STD", baselines.soft_threshold),
         ("LID", baselines.local_intrinsic_dimension(reference)),
