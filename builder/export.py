@@ -6,11 +6,15 @@ import warnings
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import onnx
 import safetensors.torch
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
 
 from builder.detector import Detector, Guarded
 from sdk.backends.torchscript import set_tensor, using_jit
@@ -38,6 +42,28 @@ def _tracing() -> Iterator[None]:
     with using_jit(), torch.no_grad():
         warnings.simplefilter("ignore")
         yield
+
+
+class _PoolingAsProducts(TorchFunctionMode):
+    """The exporter refuses adaptive pooling to a size that does not divide the input, as in VGG on small images."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is not F.adaptive_avg_pool2d:
+            return func(*args, **kwargs or {})
+        maps, wanted = args
+        sides = [int(side) for side in maps.shape[-2:]]
+        sizes = [int(size or side) for size, side in zip(np.broadcast_to(wanted, 2), sides, strict=True)]
+        if sizes == [1, 1]:
+            return func(*args)
+        rows, columns = (torch.from_numpy(_averaging(side, size)) for side, size in zip(sides, sizes, strict=True))
+        return rows @ maps @ columns.T
+
+
+def _averaging(side: int, size: int) -> np.ndarray:
+    """size x side: each row averages one window of adaptive pooling."""
+    window, position = np.arange(size)[:, None], np.arange(side)
+    inside = (position >= window * side // size) & (position * size < (window + 1) * side)
+    return (inside / inside.sum(1, keepdims=True)).astype(np.float32)
 
 
 def trace(module: nn.Module, example: Tensor) -> torch.jit.ScriptModule:
@@ -82,7 +108,7 @@ def first_line(error: Exception) -> str:
 
 def _to_onnx(module: nn.Module, inputs: dict[str, Tensor], outputs: tuple[str, ...], path: Path) -> None:
     graph = io.BytesIO()
-    with _tracing():
+    with _tracing(), _PoolingAsProducts():
         torch.onnx.export(
             module,
             tuple(inputs.values()),

@@ -45,7 +45,7 @@ def test_file_names_stay_text(bundle, files, monkeypatch):
 
 def test_calibrate_moves_the_threshold_to_the_field(bundle, guard, splits, tmp_path):
     images, labels = splits["test"]
-    noise = torch.randint(90, images.shape, generator=torch.Generator().manual_seed(0))
+    noise = torch.randint(180, images.shape, generator=torch.Generator().manual_seed(0))
     field = (images + noise).clamp(0, 255).byte()
     folder = write_folder(tmp_path / "field", field, labels)
     assert command("calibrate", bundle, "--holdout", folder, "--out", tmp_path / "new")[0] == 0

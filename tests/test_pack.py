@@ -101,6 +101,17 @@ def test_a_model_without_an_onnx_form_still_packs(tiny_pack, model, pixels):
         Guard.load(out, backend="onnx")
 
 
+@pytest.mark.parametrize("size", [(7, 7), (3, None), 2])
+def test_adaptive_pooling_to_any_size_runs_on_every_backend(tiny_pack, pixels, size):
+    with seeded(0):
+        layers = nn.Conv2d(1, 4, 3, 4, 1), nn.ReLU(), nn.AdaptiveAvgPool2d(size), nn.Flatten(), nn.LazyLinear(10)
+        network = nn.Sequential(*layers)
+        expected = network(torch.from_numpy(pixels) / 255).detach()
+    _, out = tiny_pack(network, holdout=pixels[:100], min_accuracy=0)
+    for backend in BACKENDS:
+        np.testing.assert_allclose(Guard.load(out, "cpu", backend).check(pixels).logits, expected, atol=1e-4)
+
+
 def test_a_compiled_parallel_model_that_calls_view(tiny_pack, model, pixels):
     layers = [*model[:-2], Wrapped(model[-1], before=lambda maps: maps.view(maps.shape[0], -1))]
     _, out = tiny_pack(torch.compile(nn.DataParallel(nn.Sequential(*layers))))

@@ -61,6 +61,15 @@ def inference(device: torch.device) -> Iterator[None]:
         yield
 
 
+def _optimised_for_cpu(classifier: Any, shape: tuple[int, int, int]) -> Any:
+    """The optimised graph lacks some forms of operators, such as VGG's pooling, and fails only once it runs."""
+    with contextlib.suppress(RuntimeError), inference(torch.device("cpu")), torch.jit.optimized_execution(False):
+        optimised = torch.jit.optimize_for_inference(torch.jit.freeze(classifier))
+        optimised(torch.zeros(1, *shape))
+        return optimised
+    return torch.jit.freeze(classifier)
+
+
 class Backend:
     name = "torchscript"
 
@@ -74,10 +83,11 @@ class Backend:
         self._dtype = torch.float16 if runtime.precision == "fp16" else torch.float32
         module = load_module(bundle, self._device)
         with using_jit():
-            self._classifier = torch.jit.freeze(module.classifier.to(self._dtype))
             self._twin, self._fusion = torch.jit.freeze(module.twin), torch.jit.freeze(module.fusion)
             if self._device.type == "cpu" and runtime.precision == "fp32":
-                self._classifier = torch.jit.optimize_for_inference(self._classifier)
+                self._classifier = _optimised_for_cpu(module.classifier, bundle.manifest.input.shape)
+            else:
+                self._classifier = torch.jit.freeze(module.classifier.to(self._dtype))
         self._graphs = None
         if runtime.cuda_graphs:
             with inference(self._device), torch.jit.optimized_execution(False):
