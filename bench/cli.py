@@ -24,7 +24,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     add("--images", type=int, default=500, help="test images attacked in each cell")
     add("--benign", type=int, help="clean test images, each also used with noise (default: all)")
     add("--fed-epochs", type=float, default=30, help="the learning rate is the paper's times 30 over this")
-    add("--fed-per-cell", action="store_true", help="one FED for each attack and region, as in the paper")
+    add("--fed-per-cell", action="store_true", help="one FED for each attack and region, not each attack")
     add("--ablation-share", type=float, default=1, help="of the default training, for twins that are retrained")
     add("--key-file", type=Path, help="default: a random key, kept in the cache")
     add("--cache", type=Path, default=Path(".cache"))

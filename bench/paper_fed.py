@@ -1,9 +1,11 @@
-"""The SAR paper's FED of the classifier: its bounds, its optimiser, and examples fixed before tuning."""
+"""The SAR paper's FED of the classifier: one for each attack, with its optimiser and examples fixed before tuning."""
 
 import copy
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -38,13 +40,13 @@ def tuned(experiment: Experiment, cells: Sequence[Cell], epochs: float, weight: 
 
     def tune() -> dict[str, Tensor]:
         clean_logits = experiment.benign("holdout").logits.chunk(2)[0]
-        bounds = fed.energy_bounds(energy(clean_logits), energy(torch.cat([seen.logits for seen in found])), gap=None)
+        bounds = fed.energy_bounds(energy(clean_logits), energy(torch.cat([seen.logits for seen in found])))
         optimiser = torch.optim.Adam(classifier.parameters(), PAPER_RATE * PAPER_EPOCHS / epochs, fused=True)
         steps = max(int(epochs * len(holdout) / BATCH), 1)
         fed.tune_energy(ChannelsLast(classifier, holdout[:2].images()), next_batch, optimiser, steps, weight, bounds)
         return classifier.state_dict()
 
-    inputs = experiment.fingerprint, [cell.name for cell in cells], len(pixels), epochs, weight
+    inputs = experiment.fingerprint, [cell.name for cell in cells], len(pixels), epochs, weight, fed.GAP
     classifier.load_state_dict(experiment.stages.run("paper-fed", inputs, tune))
     return experiment.with_classifier(classifier)
 
@@ -53,24 +55,28 @@ def fed_results(
     experiment: Experiment, cells: Sequence[Cell], epochs: float, per_cell: bool, fresh: bool
 ) -> dict[str, Any]:
     """On examples made before tuning, as in the paper; with `fresh`, also on new ones against the tuned weights."""
-    attacks = usable(experiment, cells)
+    attacks, papers, before = usable(experiment, cells), paper_cells(experiment.dataset), experiment.benign("test")
     stale: dict[str, Scores] = {}
     renewed: dict[str, Scores] = {}
-    kept = [cell for cell in cells if cell.name in attacks]
-    for group in [[cell] for cell in kept] if per_cell else [kept]:
-        after = tuned(experiment, group if per_cell else paper_cells(experiment.dataset), epochs)
+    groups: dict[tuple[Cell, ...], list[Cell]] = defaultdict(list)  # by the cells that their FED learns from
+    for cell in cells:
+        relatives = tuple(one for one in papers if cell.attack_name.startswith(one.attack_name))
+        if cell.name in attacks and relatives:
+            groups[(cell,) if per_cell else relatives].append(cell)
+    changed = []
+    for learned, group in groups.items():
+        after = tuned(experiment, learned, epochs)
         benign = after.benign("test")
+        changed.append((before.logits.argmax(1) != benign.logits.argmax(1)).chunk(2)[0])
         for cell in group:
             stale[cell.name] = energy_detector(benign), energy_detector(after.observe(attacks[cell.name].pixels))
             if fresh and len(seen := after.examples("test", cell, max(experiment.images // 3, 12))):
                 renewed[cell.name] = energy_detector(benign), energy_detector(seen)
-    before = experiment.benign("test")
-    changed = (before.logits.argmax(1) != benign.logits.argmax(1)).chunk(2)[0].float().mean()
     untuned = score_cells(energy_detector, before, attacks)
     panels = {"Before FED": untuned, "FED, stale attacks": stale} | ({"FED, fresh attacks": renewed} if fresh else {})
     return {
         "methods": {name: measure(scores) for name, scores in panels.items() if scores is not untuned},
-        "labels_changed": float(changed),
+        "labels_changed": float(torch.cat(changed).float().mean()),
         "energies": {name: _histogram_data(scores) for name, scores in panels.items()},
     }
 
@@ -90,6 +96,9 @@ def weight_sweep(experiment: Experiment, epochs: float) -> dict[str, Any]:
 
 
 def _histogram_data(cells: dict[str, Scores]) -> dict[str, list[float]]:
-    sets = {"benign": next(iter(cells.values()))[0]}
-    sets |= {name: attacks for name, (_, attacks) in cells.items() if name.endswith("global")}
+    """Each cell has its own FED, so energies are given from the median of its benign images."""
+    centred = {name: [values - np.median(scores[0]) for values in scores] for name, scores in cells.items()}
+    shown = {name: scores for name, scores in centred.items() if name.endswith("global")}
+    sets = {"benign": np.concatenate([benign for benign, _ in shown.values()])}
+    sets |= {name: attacks for name, (_, attacks) in shown.items()}
     return {name: values[:: len(values) // 500 + 1].tolist() for name, values in sets.items()}

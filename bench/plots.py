@@ -40,6 +40,6 @@ def _energies(panels: dict[str, dict[str, list[float]]]) -> Figure:
             axes.hist(
                 values, bins, density=True, label=name, histtype="stepfilled" if name == "benign" else "step", alpha=0.7
             )
-        axes.set(title=title, xlabel="Energy", yticks=[])
+        axes.set(title=title, xlabel="Energy above the benign median", yticks=[])
     figure.axes[0].legend(fontsize="small")
     return figure

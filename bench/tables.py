@@ -121,5 +121,5 @@ def _notes(results: dict[str, Any]) -> list[str]:
         notes.append(f"The classifier is {clean:.1%} accurate on clean images and {noisy:.1%} on noisy ones.")
         notes.append(f"At the bundle's own threshold, counting every cell: {shipped}.")
     if "fed" in results:
-        notes.append(f"FED changes {results['fed']['labels_changed']:.1%} of the clean test labels.")
+        notes.append(f"FED changes {results['fed']['labels_changed']:.1%} of the clean test labels, on average.")
     return [" ".join(notes)] if notes else []

@@ -29,11 +29,11 @@ CLASSIFIER_RATE = 1e-5
 PAPER_WEIGHT = 0.1
 
 
-def energy_bounds(clean: Tensor, adversarial: Tensor, gap: float | None = GAP) -> tuple[float, float]:
+def energy_bounds(clean: Tensor, adversarial: Tensor) -> tuple[float, float]:
     """Equation 22: the mean energies. Iterated attacks can lie below clean images, which would invert the bounds
-    and teach nothing, so the upper bound stays `gap` above the lower; None is the paper's rule."""
+    and teach nothing, so the upper bound stays GAP above the lower."""
     lower, upper = float(clean.mean()), float(adversarial.mean())
-    return lower, upper if gap is None else max(upper, lower + gap)
+    return lower, max(upper, lower + GAP)
 
 
 def energy_hinge(clean: Tensor, adversarial: Tensor, bounds: tuple[float, float]) -> Tensor:
