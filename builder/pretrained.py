@@ -1,6 +1,6 @@
 """A trunk for many classes and few images: a frozen timm network, with a head distilled from the classifier."""
 
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -24,7 +24,7 @@ class PretrainedTrunk(nn.Module):
         super().__init__()
         if not spec.startswith("timm:") or shape[0] not in (1, 3):
             raise GuardError("--pretrained-twin takes timm:NAME, and grey or colour images.")
-        self.network: Any = load_model(spec, None).eval()
+        self.network = cast(Any, load_model(spec, None).eval())
         config = self.network.pretrained_cfg
         self.size = None if config["input_size"][1:] == shape[1:] else config["input_size"][1:]
         for name in ("mean", "std"):
