@@ -96,9 +96,8 @@ def weight_sweep(experiment: Experiment, epochs: float) -> dict[str, Any]:
 
 
 def _histogram_data(cells: dict[str, Scores]) -> dict[str, list[float]]:
-    """Each cell has its own FED, so energies are given from the median of its benign images."""
-    centred = {name: [values - np.median(scores[0]) for values in scores] for name, scores in cells.items()}
-    shown = {name: scores for name, scores in centred.items() if name.endswith("global")}
-    sets = {"benign": np.concatenate([benign for benign, _ in shown.values()])}
-    sets |= {name: attacks for name, (_, attacks) in shown.items()}
+    """Each attack has its own FED, so energies are given from the median of its benign images."""
+    shown = {name: scores for name, scores in cells.items() if name.endswith("global")}
+    sets = {"benign": np.concatenate([benign - np.median(benign) for benign, _ in shown.values()])}
+    sets |= {name: attacks - np.median(benign) for name, (benign, attacks) in shown.items()}
     return {name: values[:: len(values) // 500 + 1].tolist() for name, values in sets.items()}

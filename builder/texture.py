@@ -12,7 +12,6 @@ from torch.nn.utils import parametrize
 from builder.data import ImageSet
 
 LONGEST_STRIDE = 4
-SAMPLE_VALUES = 2**22  # in the images whose patches are whitened
 FAINTEST = 0.04  # of eps: no direction is amplified more than one with this spread
 
 
@@ -40,7 +39,7 @@ class Texture(nn.Module):
 
         Clean images hardly vary along most directions, and perturbations do, but plain training seldom finds those.
         """
-        images = train.sample(min(len(train), max(SAMPLE_VALUES // math.prod(train.contract.shape), 1))).images()
+        images = next(train.sample(len(train)).batches()).images()
         patches = F.unfold(self._levels(images), self.size, stride=self.stride).transpose(1, 2).flatten(0, 1).double()
         variances, directions = torch.linalg.eigh((patches.T @ patches / len(patches)).cpu())
         basis = directions.T / (variances.relu()[:, None] + (255 * FAINTEST * eps) ** 2).sqrt()
