@@ -9,6 +9,11 @@ from builder.cli import run, words
 
 NETWORKS = ("mstar-resnet34", "mstar-densenet121", "mstar-vgg16", "cifar10-resnet56", "cifar10-resnet18")
 PARTS = ("guard", "baselines", "fed", "lambda", "sizes", "unseen", "ablation", "twin-paper")
+HOMES = {
+    "detection": "bench.detection.run",
+    "latency": "bench.speed.latency",
+    "monitoring": "bench.detection.monitoring",
+}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -49,4 +54,4 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
     values = vars(parser.parse_args(arguments))
     name = values.pop("command")
-    return run(lambda: getattr(importlib.import_module(f"bench.{name}"), name)(**values))
+    return run(lambda: getattr(importlib.import_module(HOMES[name]), name)(**values))

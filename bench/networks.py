@@ -8,12 +8,13 @@ import torchvision
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from builder import augment
 from builder.compute import in_mixed_precision
-from builder.data import ImageSet
-from builder.models import load_model, load_weights
+from builder.images import augment
+from builder.images.image_set import ImageSet
+from builder.learning.optimiser import Optimiser
 from builder.progress import track
-from builder.training import Optimiser
+from builder.subject.checkpoints import load_weights
+from builder.subject.models import load_model
 
 BATCH = 32
 

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from builder import attacks
-from builder.classifier import ChannelsLast
+from builder.subject.classifier import ChannelsLast
 from sdk import Guard, backends
 from sdk.files import list_images, read_image
 

@@ -4,13 +4,13 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from builder.commands.calibrate import calibrate
+    from builder.commands.pack import pack
     from builder.evaluation import evaluate
-    from builder.pipeline import pack
-    from builder.recalibration import calibrate
 
 __all__ = ["calibrate", "evaluate", "pack"]
 
-_HOMES = {"calibrate": "recalibration", "evaluate": "evaluation", "pack": "pipeline"}
+_HOMES = {"calibrate": "commands.calibrate", "evaluate": "evaluation", "pack": "commands.pack"}
 
 
 def __getattr__(name: str) -> Any:

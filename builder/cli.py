@@ -161,13 +161,13 @@ def _printing(name: str) -> Callable[..., None]:
 
 
 def _demo(**values: Any) -> None:
-    from builder.demo import demo
+    from builder.commands.demo import demo
 
     demo(**values)
 
 
 def _check(**values: Any) -> int:
-    from builder.scan import scan
+    from builder.commands.check import scan
 
     return scan(**values)
 

@@ -4,7 +4,8 @@ import contextlib
 from collections.abc import Callable, Iterator
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.utils.flop_counter import FlopCounterMode
 
 Model = Callable[[Tensor], Tensor]
 
@@ -54,3 +55,17 @@ def seeded(seed: int) -> Iterator[None]:
     with torch.random.fork_rng(devices=range(torch.cuda.device_count())):
         torch.manual_seed(seed)
         yield
+
+
+@torch.no_grad()
+def count_macs(network: nn.Module, image: Tensor) -> int:
+    """Multiply-accumulates for one 1 x C x H x W image: a measure of cost that is the same on every machine."""
+    with FlopCounterMode(display=False) as counter:
+        network(torch.cat([image, image]))
+    return max(counter.get_total_flops() // 4, 1)
+
+
+def set_layout(network: nn.Module, layout: torch.memory_format) -> None:
+    for weight in network.parameters():
+        if weight.ndim == 4:
+            weight.data = weight.data.to(memory_format=layout)

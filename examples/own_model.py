@@ -5,7 +5,7 @@ import sys
 from torch.utils.data import TensorDataset
 
 import builder
-from builder.demo import digits, train_classifier
+from builder.commands.demo import digits, train_classifier
 from sdk import Guard
 
 train, holdout, (test_images, _) = digits()  # stands in for your data

@@ -11,7 +11,7 @@ from typing import Any
 import pyarrow
 import ray
 
-from builder.scan import judge_files
+from builder.commands.check import judge_files
 from sdk import Guard
 from sdk.files import list_images
 

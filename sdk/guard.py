@@ -16,10 +16,6 @@ from sdk.errors import GuardError
 from sdk.scoring import as_logits, energy, refuse_probabilities
 from sdk.verdict import NO_LABEL, Verdict
 
-CPU_CHUNK_VALUES = 2**18  # activations stay in cache
-GPU_CHUNK_VALUES = 2**23
-MAX_CHUNK = 256
-
 
 class Guard:
     """Make one with `Guard.load` or `Guard.wrap`. One guard may serve many threads."""
@@ -39,7 +35,7 @@ class Guard:
         self.bundle: Bundle | None = None
         self._backend, self._class_names = backend, tuple(classes)
         self._scores_on_device = backend.adopt(self.calibration_scores)
-        self._chunk_size = chunk_size(contract, backend.device)
+        self._chunk_size = inputs.chunk_size(contract, backend.device)
         self._reload: Callable[[], Guard] | None = None
 
     @classmethod
@@ -159,11 +155,6 @@ class Guard:
         label, twin_label = (xp.where(usable, values.argmax(1), NO_LABEL) for values in (logits, twin_logits))
         p_value = calibration.p_values(self._scores_on_device if is_tensor(score) else self.calibration_scores, score)
         return [label, score > self.threshold, score, p_value, logits, energy(logits), twin_label, finite_input]
-
-
-def chunk_size(contract: Contract, device: str) -> int:
-    budget = CPU_CHUNK_VALUES if device == "cpu" else GPU_CHUNK_VALUES
-    return max(1, min(MAX_CHUNK, budget // math.prod(contract.shape)))
 
 
 def _load(

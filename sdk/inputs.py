@@ -1,6 +1,7 @@
 """Whatever a caller passes to `check`, as a stream of N x C x H x W chunks."""
 
 import io
+import math
 import os
 import sys
 from collections.abc import Iterator
@@ -11,6 +12,15 @@ import numpy as np
 from sdk.arrays import Array, is_tensor, namespace, to_numpy
 from sdk.contract import Contract, pixel_kind
 from sdk.errors import GuardError
+
+CPU_CHUNK_VALUES = 2**18  # activations stay in cache
+GPU_CHUNK_VALUES = 2**23
+MAX_CHUNK = 256
+
+
+def chunk_size(contract: Contract, device: str) -> int:
+    budget = CPU_CHUNK_VALUES if device == "cpu" else GPU_CHUNK_VALUES
+    return max(1, min(MAX_CHUNK, budget // math.prod(contract.shape)))
 
 
 def chunks(images: Any, contract: Contract, size: int, channels_last: bool | None) -> Iterator[Array]:

@@ -11,7 +11,7 @@ from sdk.arrays import to_numpy
 from sdk.backends.live import Backend
 from sdk.contract import Contract
 from sdk.errors import GuardError
-from sdk.guard import chunk_size
+from sdk.inputs import chunk_size
 from sdk.scoring import refuse_probabilities
 
 FIT_SHARE = 0.2

@@ -8,8 +8,8 @@ from hypothesis import HealthCheck, settings
 from PIL import Image
 
 import builder
-from builder import demo
 from builder.cli import main
+from builder.commands import demo
 from builder.options import Effort
 from sdk import Guard
 

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from builder.attacks.goal import Goal, gradient
-from builder.augment import random_boxes
 from builder.compute import Model
+from builder.images.augment import random_boxes
 from sdk.scoring import energy
 
 

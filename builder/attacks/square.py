@@ -7,7 +7,7 @@ from torch import Tensor
 
 from builder.attacks.apgd import Objective
 from builder.attacks.goal import Goal
-from builder.augment import random_boxes
+from builder.images.augment import random_boxes
 
 FIRST_AREA = 0.3  # of the image; the squares shrink to a fiftieth of that
 

@@ -14,7 +14,7 @@ from builder.attacks.square import square
 from builder.compute import Model, predict
 from builder.evaluation.ledger import Arena, Ledger
 from builder.evaluation.plan import Plan
-from builder.fed import PAPER_WEIGHT
+from builder.learning.fed import PAPER_WEIGHT
 
 CANDIDATE_TARGETS = 9
 RANKING_STEPS = 10

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from torch import Tensor
 from torchvision.transforms.v2.functional import gaussian_blur
 
-from builder.augment import add_noise, jpeg
+from builder.images.augment import add_noise, jpeg
 
 
 def corruptions(eps: float) -> dict[str, Callable[[Tensor], Tensor]]:

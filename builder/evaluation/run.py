@@ -10,22 +10,22 @@ from typing import Any
 import numpy as np
 import torch
 
-from builder import labels
 from builder.attacks import Goal
 from builder.attacks.adaptive import WhiteBox
 from builder.attacks.goal import round_to
-from builder.classifier import ChannelsLast
 from builder.compute import seeded
-from builder.data import ImageSet, decode
 from builder.evaluation import attackers, checks, report
 from builder.evaluation.corruptions import corruptions
 from builder.evaluation.findings import ATTACKERS, UNGUARDED, Findings
 from builder.evaluation.ledger import Arena, Ledger, check_unit
 from builder.evaluation.plan import PLANS, Plan
 from builder.evaluation.surrogate import train_surrogate
+from builder.images import labels
+from builder.images.image_set import ImageSet, decode
+from builder.images.sources import open_source
 from builder.progress import note, track
-from builder.sources import open_source
 from builder.statistics import share
+from builder.subject.classifier import ChannelsLast
 from sdk import Guard, GuardError
 from sdk.backends.torchscript import resolve_device
 

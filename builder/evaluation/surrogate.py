@@ -7,14 +7,15 @@ from pathlib import Path
 
 from torch import nn
 
-from builder.classifier import Classifier, count_macs
-from builder.data import ImageSet
-from builder.detector import Guarded
+from builder.compute import count_macs
+from builder.images.image_set import ImageSet
+from builder.images.splits import Splits
+from builder.learning.recipe import Recipe
+from builder.learning.stages import Stages
+from builder.networks.guarded import Guarded
 from builder.options import EFFORTS, Options
-from builder.preflight import Subject
-from builder.recipe import Recipe
-from builder.splits import Splits
-from builder.workspace import Stages
+from builder.subject.classifier import Classifier
+from builder.subject.preflight import Subject
 from sdk.bundle import Manifest
 
 FIT_IMAGES = 64

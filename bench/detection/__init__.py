@@ -1,0 +1,1 @@
+"""What the guard catches, beside the papers' methods and the peers."""

@@ -1,0 +1,1 @@
+"""What the detection benchmarks share: classifiers, examples and measures."""

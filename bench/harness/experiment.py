@@ -1,0 +1,193 @@
+"""One classifier with its data, its default bundle and its cached examples."""
+
+import hashlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+import builder
+from bench import networks
+from bench.harness.cells import EPS, Cell, region_mask
+from bench.harness.metrics import Scores
+from builder.attacks import Goal, run_attack
+from builder.attacks.goal import other_classes
+from builder.commands.pack import prepare
+from builder.compute import batch_size, predict
+from builder.images import augment, image_set
+from builder.images.sources import open_source
+from builder.learning.recipe import Recipe
+from builder.learning.stages import Stages
+from builder.options import Options
+from builder.progress import note
+from builder.subject.classifier import ChannelsLast, Classifier
+from sdk import Guard, files
+from sdk.contract import Contract
+
+CONTRACTS = {"mstar": Contract(1, 128, 128, "crop"), "cifar10": Contract(3, 32, 32)}
+NORMALISATIONS = {"mstar": ((0.0,), (1.0,)), "cifar10": ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))}
+CHEAP_FACTOR = 3
+LOWEST_SUCCESS = 0.1  # as in the SAR paper, rarer attacks have too few examples for a cell
+
+
+@dataclass(frozen=True)
+class Seen:
+    """Images with what the classifier made of them."""
+
+    pixels: Tensor  # uint8
+    logits: Tensor
+    layers: list[Tensor]
+    attempts: int = 0  # for examples: the correctly classified images that were attacked
+
+    def __len__(self) -> int:
+        return len(self.pixels)
+
+
+@dataclass
+class Experiment:
+    network: str
+    folder: Path
+    weights: Path | None
+    train_epochs: int
+    images: int
+    benign_count: int | None
+    key_file: Path | None
+    cache: Path
+    device: torch.device
+    _sets: dict[str, image_set.ImageSet] = field(default_factory=dict)
+
+    @property
+    def dataset(self) -> str:
+        return self.network.partition("-")[0]
+
+    @cached_property
+    def stages(self) -> Stages:
+        (self.cache / "stages").mkdir(mode=0o700, parents=True, exist_ok=True)
+        return Stages(self.cache / "stages", announce=False)
+
+    @cached_property
+    def classifier(self) -> Classifier:
+        architecture, channels = self.network.partition("-")[2], CONTRACTS[self.dataset].channels
+
+        def fresh() -> Classifier:
+            network = networks.build(architecture, channels, self.weights)
+            return Classifier(network, *NORMALISATIONS[self.dataset]).to(self.device)
+
+        def train() -> dict[str, Tensor]:
+            networks.train(learner := fresh(), self.split("train"), self.train_epochs)
+            return learner.state_dict()
+
+        classifier = fresh()
+        if self.weights is None:
+            classifier.load_state_dict(self.stages.run(self.network, self.train_epochs, train))
+        return classifier.requires_grad_(False)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return self.classifier.fingerprint()
+
+    def split(self, name: str) -> image_set.ImageSet:
+        """In a fixed random order, so that the first images are a fair sample."""
+        if name not in self._sets:
+            labelled = image_set.decode_labelled(open_source(self._path(name)), CONTRACTS[self.dataset], self.device)
+            self._sets[name] = labelled[np.random.default_rng(0).permutation(len(labelled))]
+        return self._sets[name]
+
+    @cached_property
+    def guard(self) -> Guard:
+        """What `pack` makes by default. Reduced precisions are skipped, as they do not change fp32."""
+        bundle = self.cache / f"{self.network}-{self.fingerprint[:8]}"
+        if not bundle.exists():
+            paths: dict[str, Any] = {name: self._path(name) for name in ("train", "holdout")}
+            note(str(builder.pack(self.classifier.network, out=bundle, precisions=(), **paths, **self._settings)))
+        return Guard.load(bundle, self.device)
+
+    @cached_property
+    def recipe(self) -> Recipe:
+        paths = self._path("train"), self._path("holdout")
+        return prepare(self.classifier.network, *paths, Options(**self._settings), self.stages)[0]
+
+    def benign(self, split: str) -> Seen:
+        """Every clean image, misclassified ones too, then each again with Gaussian noise of the attacks' size."""
+        images = self.split(split)[: self.benign_count]
+
+        def make() -> dict[str, Tensor]:
+            clean = images.images()
+            return {"pixels": to_bytes(torch.cat([clean, augment.add_noise(clean, EPS)]))}
+
+        return self.observe(self.stages.run("benign", images.fingerprint(), make)["pixels"])
+
+    def examples(self, split: str, cell: Cell, count: int | None = None) -> Seen:
+        """The attacks that turn a right label wrong after 8-bit rounding. The holdout gets a third as many tries."""
+        count = count or (self.images if split == "test" else max(self.images // 3, 12))
+        images = self.split(split)[: count * (CHEAP_FACTOR if cell.cheap else 1)]
+
+        def attack() -> dict[str, Tensor]:
+            note(f"Attacking {len(images)} {split} images: {cell.name}")
+            model = ChannelsLast(self.classifier, images[:2].images())
+            right = images[(predict(model, images.images()).argmax(1) == images.labels()).cpu().numpy()]
+            aims = other_classes(right.labels(), 10) if cell.targeted else right.labels()
+            goal = Goal(aims, cell.targeted, region_mask(self._regions(right), cell.region))
+            found, logits = run_attack(cell.attack, model, right.images(), goal)
+            fooled = logits.argmax(1) != right.labels()
+            attempts = torch.tensor(len(right))
+            return {"pixels": to_bytes(found[fooled]), "labels": right.labels()[fooled], "attempts": attempts}
+
+        made = self.stages.run("examples", (self.fingerprint, images.fingerprint(), cell.name), attack)
+        seen = self.observe(made["pixels"])
+        wrong = seen.logits.argmax(1) != made["labels"]  # on a GPU, a near tie can turn back in another batch
+        return Seen(seen.pixels[wrong], seen.logits[wrong], [one[wrong] for one in seen.layers], int(made["attempts"]))
+
+    def observe(self, pixels: Tensor) -> Seen:
+        def run() -> dict[str, Tensor]:
+            batches = (batch.to(self.device) / 255 for batch in pixels.split(batch_size(pixels)))
+            parts = [networks.logits_and_layers(self.classifier, batch) for batch in batches]
+            return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
+
+        if not len(pixels):
+            return Seen(pixels, torch.empty(0, 10), [])
+        made = self.stages.run("outputs", (self.fingerprint, hashlib.sha256(pixels.numpy().data).hexdigest()), run)
+        return Seen(pixels, made.pop("logits"), [made[name] for name in sorted(made)])
+
+    def with_classifier(self, classifier: Classifier) -> "Experiment":
+        other = replace(self)
+        other.classifier = classifier
+        return other
+
+    @property
+    def _settings(self) -> dict[str, Any]:
+        contract, (mean, std) = CONTRACTS[self.dataset], NORMALISATIONS[self.dataset]
+        sizing = {"size": contract.height, "fit": contract.fit} if contract.fit else {}
+        places = {"key_file": self.key_file, "work_dir": self.stages.folder, "device": str(self.device)}
+        return {"mean": mean, "std": std, **sizing, **places}
+
+    def _path(self, split: str) -> Path:
+        return self.folder / split if (self.folder / split).is_dir() else self.folder / f"{split}.npz"
+
+    def _regions(self, images: image_set.ImageSet) -> Tensor | None:
+        if self.dataset != "mstar":
+            return None
+        paths = [(self.folder / "regions" / name).with_suffix(".png") for name in images.names]
+        return torch.from_numpy(np.stack([files.read_image(path, images.contract) for path in paths])).to(self.device)
+
+
+def to_bytes(images: Tensor) -> Tensor:
+    return (images * 255).round().byte().cpu().contiguous()
+
+
+Scorer = Callable[[Seen], np.ndarray]
+
+
+def usable(experiment: Experiment, cells: Sequence[Cell]) -> dict[str, Seen]:
+    found = {cell.name: experiment.examples("test", cell) for cell in cells}
+    return {name: seen for name, seen in found.items() if len(seen) >= max(LOWEST_SUCCESS * seen.attempts, 1)}
+
+
+def score_cells(scorer: Scorer, benign: Seen, attacks: dict[str, Seen]) -> dict[str, Scores]:
+    benign_scores = scorer(benign)
+    return {name: (benign_scores, scorer(seen)) for name, seen in attacks.items()}

@@ -1,0 +1,124 @@
+"""What `bench latency` times: the guard in each form, the bare classifier, and the peers."""
+
+import copy
+import importlib.util
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from sdk import Guard, GuardError, backends
+from sdk.bundle import Bundle
+
+
+@dataclass(frozen=True)
+class Contender:
+    name: str
+    call: Callable[[np.ndarray], object]  # from the caller's uint8 array to results on the host
+    backend: str = ""
+    precision: str = ""
+    guarded: bool = False
+    subtracted_from: str | None = None
+
+
+def guards(bundle: Bundle, device: str, names: Sequence[str] | None) -> Iterator[Contender]:
+    """Each backend and precision, followed by the bare classifier run the same way."""
+    for name in names or backends.LIBRARIES:
+        for precision in backends.PRECISIONS[name]:
+            runtime = backends.Runtime(name, device, precision)
+            if backends.obstacle(bundle, name, runtime) or (device == "cpu" and precision == "fp16"):
+                continue  # a CPU only emulates fp16
+            try:
+                guard = Guard.load(bundle.folder, device, name, precision)
+            except GuardError as error:
+                print(f"Skipping {name} {precision}: {error}")
+                continue
+            label = f"{name} {precision}"
+            yield Contender(f"guard, {label}", partial(guard.check, channels_last=False), name, precision, True)
+            if name == "torchscript" and device != "cpu":
+                graphed = Guard.load(bundle.folder, device, name, precision, cuda_graphs=True)
+                yield Contender(
+                    f"guard, {label}, CUDA graphs", partial(graphed.check, channels_last=False), name, precision, True
+                )
+            if name == "torchscript":
+                yield Contender(f"bare, {label}", _through_torch(guard._backend.classify, device), name, precision)  # type: ignore[attr-defined]
+            elif importlib.util.find_spec("onnx"):
+                bare = backends.start(_ClassifierOnly(bundle.folder, bundle.manifest), name, runtime)
+                yield Contender(f"bare, {label}", partial(_run_bare, bare), name, precision)
+            else:  # the graph cannot be cut, so the twin is timed alone and subtracted
+                twin = partial(_run_twin, guard)
+                yield Contender(
+                    f"bare, {label} (guard minus twin)", twin, name, precision, subtracted_from=f"guard, {label}"
+                )
+
+
+def eager(bundle: Bundle, device: str, spec: str | None, weights: Path | None, peers: bool) -> Iterator[Contender]:
+    """The user's unguarded model. Without its SPEC, the bundle's traced graph stands in, run op by op."""
+    from sdk.backends.torchscript import load_module
+
+    model = load_module(bundle, device).classifier
+    if spec is None:
+        yield Contender("bare, traced", _through_torch(model, device))
+        return
+    from builder.subject.classifier import Classifier
+    from builder.subject.models import load_model
+
+    statistics = (values.flatten().tolist() for values in (model.mean, model.std))
+    model = Classifier(load_model(spec, weights).eval(), *statistics).to(device)
+    yield Contender("bare, eager", _through_torch(model, device))
+    if peers:
+        yield from _peers(model, bundle.manifest.input.shape, device)
+
+
+def _peers(model: Any, shape: tuple[int, int, int], device: str) -> Iterator[Contender]:
+    """Each gives a label and a score from one pass. They are fitted on random features, which costs them no time."""
+    import torch
+
+    from bench import networks, peers
+
+    model = copy.deepcopy(model)
+    seen: dict[str, Any] = {}
+    networks.last_layer(model).register_forward_pre_hook(lambda _, inputs: seen.update(features=inputs[0]))
+
+    def outputs(images: Any) -> tuple[Any, Any]:
+        return model(images), seen["features"]
+
+    logits, features = outputs(torch.zeros(1, *shape, device=device))
+    labels = torch.arange(max(2000, 2 * logits.shape[1])) % logits.shape[1]
+    for name, peer in peers.pytorch_ood(torch.randn(len(labels), features.shape[1]), labels).items():
+        yield Contender(name, _through_torch(lambda x, peer=peer: peer(*(t.cpu() for t in outputs(x))), device))  # type: ignore[misc]
+    art, classify = peers.art_detector(shape), _through_torch(model, device)
+    yield Contender("ART BinaryInputDetector", lambda x: (classify(x), art.detect(x / np.float32(255))))
+
+
+def _run_bare(backend: backends.Backend, pixels: np.ndarray) -> object:
+    return backend.run(pixels / np.float32(255), None)
+
+
+def _run_twin(guard: Guard, pixels: np.ndarray) -> object:
+    return guard._backend.run(pixels / np.float32(255), np.zeros((len(pixels), len(guard.classes)), np.float32))
+
+
+def _through_torch(model: Callable[[Any], Any], device: str) -> Callable[[np.ndarray], object]:
+    import torch
+
+    def call(pixels: np.ndarray) -> object:
+        with torch.no_grad(), torch.jit.optimized_execution(False):
+            return model(torch.from_numpy(pixels).to(device) / 255).cpu()
+
+    return call
+
+
+class _ClassifierOnly(Bundle):
+    """Serves the ONNX graphs without the twin and the fusion head."""
+
+    def read(self, name: str) -> bytes:
+        import onnx
+
+        if not name.startswith("guard-"):
+            return super().read(name)
+        extractor = onnx.utils.Extractor(onnx.load_from_string(super().read(name)))
+        return extractor.extract_model(["images"], ["logits"]).SerializeToString()

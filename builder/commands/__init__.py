@@ -1,0 +1,1 @@
+"""The commands. Each reads as its stages in order."""

@@ -1,0 +1,87 @@
+"""`builder check`: verdicts for files, as a table, JSON or CSV."""
+
+import csv
+import json
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from sdk import Guard, GuardError
+from sdk.files import list_images, read_image
+from sdk.inputs import chunk_size
+
+Row = dict[str, Any]
+
+COLUMNS = ("file", "class", "label", "flagged", "score", "p_value", "energy", "twin_label", "reason", "error")
+
+
+def scan(bundle: Path, files: Sequence[Path], style: str = "table", **loading: Any) -> int:
+    """Print one row per file and return the exit status: 0 all clean, 1 some flagged, 2 some unreadable."""
+    guard = Guard.load(bundle, **loading)
+    paths = [found for path in files for found in (list_images(path) if path.is_dir() else [path])]
+    if not paths:
+        raise GuardError(f"Found no images in {', '.join(map(str, files))}.")
+    status = 0
+
+    def rows() -> Iterator[Row]:
+        nonlocal status
+        for row in judge_files(guard, paths):
+            status = max(status, 2 if row["error"] else int(row["flagged"]))
+            if row["error"]:
+                print(f"error: {_printable(row['error'])}", file=sys.stderr)
+            yield row
+
+    {"table": _write_table, "json": _write_json, "csv": _write_csv}[style](rows())
+    return status
+
+
+def judge_files(guard: Guard, paths: Sequence[Path]) -> Iterator[Row]:
+    """A file that cannot be judged is flagged, with its error, and does not disturb the others."""
+    size = chunk_size(guard.contract, guard.device)
+    for start in range(0, len(paths), size):
+        rows, readable, images = [], [], []
+        for path in paths[start : start + size]:
+            row: Row = dict.fromkeys(COLUMNS) | {"file": str(path)}
+            rows.append(row)
+            try:
+                image = read_image(path, guard.contract)
+            except GuardError as error:
+                row |= {"flagged": True, "reason": "unreadable", "error": str(error)}
+            else:
+                readable.append(row)
+                images.append(image)
+        for row, record in zip(readable, guard.check(images, channels_last=False).records(), strict=True):
+            row |= record
+        yield from rows
+
+
+def _printable(text: str) -> str:
+    """A file name cannot steer the terminal or forge a row."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def _write_table(rows: Iterable[Row]) -> None:
+    print(f"{'verdict':<8} {'class':<16} {'p-value':>8}  {'reason':<18} file")
+    for row in rows:
+        verdict = "FAILED" if row["error"] else "FLAGGED" if row["flagged"] else "clean"
+        p_value = "" if row["p_value"] is None else f"{row['p_value']:.4f}"
+        print(_printable(f"{verdict:<8} {row['class'] or '':<16} {p_value:>8}  {row['reason']:<18} {row['file']}"))
+
+
+def _write_json(rows: Iterable[Row]) -> None:
+    for index, row in enumerate(rows):
+        print("[" if index == 0 else ",", json.dumps(row))
+    print("]")
+
+
+def _write_csv(rows: Iterable[Row]) -> None:
+    writer = csv.DictWriter(sys.stdout, COLUMNS, lineterminator="\n")
+    writer.writeheader()
+    for row in rows:
+        writer.writerow({name: _as_cell(value) if isinstance(value, str) else value for name, value in row.items()})
+
+
+def _as_cell(text: str) -> str:
+    """A spreadsheet would run a cell that starts like a formula."""
+    return "'" * text.lstrip().startswith(("=", "+", "-", "@")) + _printable(text)

@@ -1,0 +1,158 @@
+"""Decoded images, kept on disk so that a data set may be larger than memory."""
+
+import hashlib
+import math
+import tempfile
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from builder.images.labels import to_indices
+from builder.images.sources import Source
+from builder.progress import track
+from sdk import files, inputs
+from sdk.arrays import to_tensor
+from sdk.contract import Contract, pixel_kind
+from sdk.errors import GuardError
+
+
+class RowFile:
+    """Arrays of one shape in a nameless temporary file."""
+
+    def __init__(self, shape: Sequence[int], dtype: Any, folder: Path | None) -> None:
+        self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
+        self._shape, self._dtype = tuple(shape), np.dtype(dtype)
+
+    def append(self, row: np.ndarray) -> bytes:
+        """Returns a digest of the row."""
+        content = np.ascontiguousarray(row, self._dtype).data
+        self._file.write(content)
+        return hashlib.sha256(content).digest()[:16]
+
+    def read(self, rows: np.ndarray) -> np.ndarray:
+        batch = np.empty((len(rows), *self._shape), self._dtype)
+        for row, target in zip(rows.tolist(), batch, strict=True):
+            self._file.seek(row * target.nbytes)
+            self._file.readinto(target)
+        return batch
+
+
+@dataclass(frozen=True)
+class ImageSet:
+    """Index it to get a subset; ask `images()` for the pixels."""
+
+    contract: Contract
+    device: torch.device
+    pixel_file: RowFile
+    mask_file: RowFile | None
+    rows: np.ndarray
+    classes: np.ndarray  # each image's class index
+    names: np.ndarray
+    digests: np.ndarray  # equal for equal pixels
+    mask_digest: bytes = b""
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, index: Any) -> "ImageSet":
+        columns = {name: getattr(self, name)[index] for name in ("rows", "classes", "names", "digests")}
+        return replace(self, **columns)
+
+    def pixels(self) -> np.ndarray:
+        """At the depth they were saved with, as a caller would pass them to `Guard.check`."""
+        return self.pixel_file.read(self.rows)
+
+    def images(self) -> Tensor:
+        return self.contract.to_unit(to_tensor(self.pixels()).to(self.device))[0]
+
+    def labels(self) -> Tensor:
+        return torch.from_numpy(self.classes).to(self.device)
+
+    def masks(self) -> Tensor | None:
+        return None if self.mask_file is None else torch.from_numpy(self.mask_file.read(self.rows)).to(self.device)
+
+    def sample(self, count: int) -> "ImageSet":
+        """At random; no image comes twice until every image has come once."""
+        rounds = [torch.randperm(len(self)) for _ in range(math.ceil(count / len(self)))]
+        return self[torch.cat(rounds)[:count].numpy()]
+
+    def batches(self, size: int | None = None) -> Iterator["ImageSet"]:
+        size = size or max(1, 2**22 // math.prod(self.contract.shape))
+        return (self[start : start + size] for start in range(0, len(self), size))
+
+    def fingerprint(self) -> str:
+        content = self.digests.tobytes() + self.classes.tobytes() + self.mask_digest + repr(self.contract).encode()
+        return hashlib.sha256(content).hexdigest()
+
+
+def read_item(source: Source, index: int, contract: Contract) -> np.ndarray:
+    """One image, C x H x W, checked against the contract."""
+    item = source.item(index)
+    if inputs.is_file(item):
+        pixels = files.read_image(item, contract)
+    else:
+        try:
+            pixels = files.conform(files.to_channels_last(item, contract.channels), contract)
+        except GuardError as error:
+            raise GuardError(f"{source.names[index]}: {error}") from None
+    if pixel_kind(pixels) == "float" and not np.isfinite(pixels).all():
+        raise GuardError(f"{source.names[index]} holds NaN or infinity. Remove it.")
+    return pixels
+
+
+def decode(
+    source: Source,
+    contract: Contract,
+    device: torch.device,
+    *,
+    rows: Sequence[int] | None = None,
+    masks: Path | None = None,
+    scratch: Path | None = None,
+    description: str = "Reading images",
+) -> ImageSet:
+    """The classes are left at 0; `builder.labels` fills them in."""
+    rows = range(len(source)) if rows is None else rows
+    pixel_file = RowFile(contract.shape, "float32" if contract.kind == "float" else contract.kind, scratch)
+    mask_file = None if masks is None else RowFile((1, contract.height, contract.width), bool, scratch)
+    mask_paths = {} if masks is None else _mask_paths(masks)
+    digests, mask_digest = [], hashlib.sha256()
+    for row in track(rows, description):
+        pixels = read_item(source, row, contract)
+        if pixel_kind(pixels) != contract.kind:
+            pixels = _to_contract_depth(pixels, contract)
+        digests.append(pixel_file.append(pixels))
+        if mask_file is not None:
+            if (path := mask_paths.get(Path(source.names[row]).with_suffix(""))) is None:
+                raise GuardError(f"{masks} has no mask for {source.names[row]}. Each image needs one of the same name.")
+            mask_digest.update(mask_file.append(read_mask(path, contract)))
+    names = np.array([source.names[row] for row in rows], object)
+    order = np.arange(len(rows))
+    return ImageSet(
+        contract, device, pixel_file, mask_file, order, 0 * order, names, np.array(digests, "S16"), mask_digest.digest()
+    )
+
+
+def decode_labelled(source: Source, contract: Contract, device: torch.device) -> ImageSet:
+    """With the classes in the source's own order, for training a classifier."""
+    return replace(decode(source, contract, device), classes=to_indices(source.labels or [], source.classes))
+
+
+def read_mask(path: Path, contract: Contract) -> np.ndarray:
+    inside = (files.decode(path)[:, :, :3] != 0).any(2, keepdims=True)
+    return files.fit(inside.astype(np.float32), contract) > 0
+
+
+def _mask_paths(folder: Path) -> dict[Path, Path]:
+    if not folder.is_dir():
+        raise GuardError(f"The masks folder {folder} does not exist.")
+    return {path.relative_to(folder).with_suffix(""): path for path in files.list_images(folder)}
+
+
+def _to_contract_depth(pixels: np.ndarray, contract: Contract) -> np.ndarray:
+    stored = contract.to_unit(pixels[None])[0][0] * (contract.high - contract.low) + contract.low
+    return stored if contract.kind == "float" else stored.round()

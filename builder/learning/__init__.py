@@ -1,0 +1,1 @@
+"""How the twin and the fusion head are trained."""

@@ -1,0 +1,82 @@
+"""Fits the fusion head's linear experts."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import torch
+from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import roc_auc_score
+from torch import Tensor
+
+from builder.networks.fusion import FEATURES, Fusion
+
+CLASSIFIER_FEATURES = ("margin", "third margin", "energy")
+FALLBACKS = ((*CLASSIFIER_FEATURES, "twin energy"), CLASSIFIER_FEATURES)
+TWIN_ATTACK = "twin attack"
+FEWEST_EXAMPLES = 3
+TAIL = 0.05
+TAIL_ODDS = -2.0  # where the tail starts; even odds then lie beyond all but a hundredth of benign images
+
+
+def fit_fusion(benign: Tensor, attacked: Mapping[str, Tensor], allowed: Sequence[str] = tuple(FEATURES)) -> Fusion:
+    """From the features of benign images, and of attacks by kind.
+
+    Where the twin's trunk, or the whole twin, does not help on rows held out of the fit, the head does without it.
+    """
+    attacked = {kind: rows for kind, rows in attacked.items() if len(rows) >= FEWEST_EXAMPLES}
+    if not attacked.keys() - {TWIN_ATTACK}:
+        return _fit(benign, attacked, allowed)
+    smaller = ([name for name in allowed if name in kept] for kept in FALLBACKS)
+    choices = [allowed, *filter(None, smaller)]
+    return _fit(benign, attacked, max(choices, key=lambda names: _held_out_auroc(benign, attacked, names)))
+
+
+def _held_out_auroc(benign: Tensor, attacked: Mapping[str, Tensor], names: Sequence[str]) -> float:
+    results = []
+    for fitted, held in ((0, 1), (1, 0)):
+        head = _fit(benign[fitted::2], {kind: rows[fitted::2] for kind, rows in attacked.items()}, names)
+        rows = torch.cat([benign[held::2], *(r[held::2] for kind, r in attacked.items() if kind != TWIN_ATTACK)])
+        results.append(roc_auc_score(np.arange(len(rows)) >= len(benign[held::2]), head.score(rows)))
+    return float(np.mean(results))
+
+
+def _fit(benign: Tensor, attacked: Mapping[str, Tensor], names: Sequence[str]) -> Fusion:
+    experts = []
+    for kind, rows in attacked.items():
+        # Whoever holds the bundle can set every other feature, so that expert relies on the hardened margin alone.
+        usable = [name for name in names if kind != TWIN_ATTACK or name == "twin margin"]
+        if (expert := _fit_expert(benign.numpy(), rows.numpy(), usable)) is not None:
+            experts.append(expert)
+    experts = experts or [-_only("margin")]
+    return Fusion(experts + (_overconfidence(benign.numpy()) if "energy" in names else []))
+
+
+def _only(name: str) -> np.ndarray:
+    return np.eye(len(FEATURES) + 1)[list(FEATURES).index(name)]
+
+
+def _overconfidence(benign: np.ndarray) -> list[np.ndarray]:
+    """An expert that needs no examples: long attacks drive the classifier's energy below that of any benign image."""
+    expert = -_only("energy")
+    values = benign @ expert[:-1]
+    start = np.quantile(values, 1 - TAIL)
+    if (scale := (values[values >= start] - start).mean()) < 1e-4:
+        return []
+    return [np.append(expert[:-1] / scale, TAIL_ODDS - start / scale)]
+
+
+def _fit_expert(benign: np.ndarray, attacked: np.ndarray, names: Sequence[str]) -> np.ndarray | None:
+    """Logistic regression, refitted without any feature whose weight has the wrong sign."""
+    rows = np.concatenate([benign, attacked]).astype(float)
+    centre, spread = rows.mean(0), rows.std(0)
+    signs = np.array(list(FEATURES.values()))
+    used = np.isin(list(FEATURES), names) & (spread > 1e-4)
+    while used.any():
+        model = LogisticRegression(class_weight="balanced", max_iter=500)
+        model.fit((rows - centre)[:, used] / spread[used], np.arange(len(rows)) >= len(benign))
+        weights = np.zeros(len(FEATURES))
+        weights[used] = model.coef_[0] / spread[used]
+        if (weights * signs >= 0).all():
+            return np.append(weights, model.intercept_[0] - weights @ centre)
+        used[(weights * signs * spread).argmin()] = False
+    return None

@@ -1,0 +1,102 @@
+"""FED: fine-tuning that widens the energy gap between clean and adversarial images, for either network."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from builder.attacks import Goal, bim, run_attack
+from builder.attacks.goal import round_to
+from builder.compute import batch_size, in_mixed_precision
+from builder.images import augment
+from builder.images.image_set import ImageSet
+from builder.learning.optimiser import Optimiser
+from builder.learning.perturbations import Bank
+from builder.networks.texture import Texture
+from builder.progress import track
+from sdk.scoring import energy
+
+Batch = tuple[Tensor, Tensor, Tensor]  # clean images, their labels, adversarial images
+
+GAP = 4.0
+BRANCH_BATCH = 40
+PAIRED = 14  # benign images that are the originals of perturbed ones in their batch
+JPEG_QUALITIES = 60, 96
+CLASSIFIER_RATE = 1e-5
+PAPER_WEIGHT = 0.1
+
+
+def energy_bounds(clean: Tensor, adversarial: Tensor) -> tuple[float, float]:
+    """Equation 22: the mean energies. Iterated attacks can lie below clean images, which would invert the bounds
+    and teach nothing, so the upper bound stays GAP above the lower."""
+    lower, upper = float(clean.mean()), float(adversarial.mean())
+    return lower, max(upper, lower + GAP)
+
+
+def energy_hinge(clean: Tensor, adversarial: Tensor, bounds: tuple[float, float]) -> Tensor:
+    """Equation 21."""
+    return (clean - bounds[0]).relu().mean() + (bounds[1] - adversarial).relu().mean()
+
+
+def tune_energy(
+    network: nn.Module,
+    next_batch: Callable[[], Batch],
+    optimiser: Any,
+    steps: int,
+    weight: float = PAPER_WEIGHT,
+    bounds: tuple[float, float] | None = None,
+) -> None:
+    """Equation 19, in place: cross-entropy plus `weight` times the hinge. Bounds default to the first batch's."""
+    forward = in_mixed_precision(network.requires_grad_(True))
+    for _ in track(range(steps), "FED fine-tuning"):
+        clean, labels, adversarial = next_batch()
+        logits = forward(torch.cat([clean, adversarial]))
+        low, high = energy(logits).split([len(clean), len(adversarial)])
+        bounds = bounds or energy_bounds(low.detach(), high.detach())
+        optimiser.zero_grad()
+        (F.cross_entropy(logits[: len(clean)], labels) + weight * energy_hinge(low, high, bounds)).backward()
+        optimiser.step()
+    network.eval().requires_grad_(False).zero_grad()
+
+
+def tune_branch(
+    branch: nn.Sequential, bank: Bank, train: ImageSet, families: Sequence[str], eps: float, steps: int
+) -> None:
+    """The twin's energy branch has one output, so it has no cross-entropy and cannot disturb the trunk."""
+
+    def next_batch() -> Batch:
+        clean, adversarial = bank.perturb(BRANCH_BATCH, families, eps)
+        others = train[torch.randint(len(train), (BRANCH_BATCH - PAIRED,)).numpy()]
+        benign = torch.cat([clean[:PAIRED], _varied(others, eps)])
+        # Shifting both alike keeps the branch from learning positions, or the grid of a compressed image.
+        return augment.shift(benign), benign.new_zeros(BRANCH_BATCH, dtype=torch.long), augment.shift(adversarial)
+
+    with cast(Texture, branch[0]).whitened(train, eps):
+        tune_energy(branch.train(), next_batch, Optimiser(branch, steps), steps, weight=1.0)
+
+
+def _varied(batch: ImageSet, eps: float) -> Tensor:
+    """Harmless changes that leave a texture of their own: optics, noise and, for 8-bit images, compression."""
+    images, levels = batch.images(), batch.contract.levels
+    images[::2] = augment.vary_optics(images[::2])
+    images = round_to(augment.add_some_noise(images, eps), levels)
+    if levels == 255:
+        images[::5] = augment.jpeg(images[::5], int(torch.randint(*JPEG_QUALITIES, ())))
+    return images
+
+
+def tune_classifier(classifier: nn.Module, train: ImageSet, eps: float, steps: int) -> None:
+    """Each batch is attacked afresh: examples made against the old weights would flatter the result."""
+    size = batch_size(train[:1].images())
+
+    def next_batch() -> Batch:
+        batch = train.sample(size)
+        images, labels = batch.images(), batch.labels()
+        goal = Goal(labels, mask=augment.random_regions(images, batch.masks(), 0.5), levels=train.contract.levels)
+        attack = partial(bim, eps=eps, steps=int(torch.randint(1, 5, ())))
+        return images, labels, run_attack(attack, in_mixed_precision(classifier), images, goal)[0]
+
+    tune_energy(classifier, next_batch, torch.optim.Adam(classifier.parameters(), CLASSIFIER_RATE), steps)

@@ -1,0 +1,93 @@
+"""Endless perturbed images for FED, made cheaply from a bank of the classifier's own gradients."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from builder.attacks.goal import Goal, gradient, other_classes, per_image, round_to
+from builder.compute import Model, batch_size, in_mixed_precision
+from builder.images import augment
+from builder.images.image_set import ImageSet
+from builder.progress import track
+
+MAX_VALUES = 2**25  # in the bank's images
+STEPS = 4
+
+
+@dataclass(frozen=True)
+class Bank:
+    sources: ImageSet
+    gradients: Tensor  # of the attacker's loss at each image, scaled to a root mean square of 1
+    iterated: Tensor  # where BIM went from each image, as a share of its budget
+
+    def perturb(self, count: int, families: Sequence[str], eps: float) -> tuple[Tensor, Tensor]:
+        """`count` images, and the same images perturbed in the style of the given attack families."""
+        rows = torch.randint(len(self.sources), (count,))
+        batch = self.sources[rows.numpy()]
+        images = batch.images()
+        slope, iterated = (values[rows].to(images) for values in (self.gradients, self.iterated))
+        region = augment.random_regions(images, batch.masks(), 0.5)
+        change = torch.empty_like(images)
+        # Dense attacks come in the most forms, so they get two parts.
+        styles = [family for family in families for _ in range(2 if family == "dense" else 1)]
+        for index, family in enumerate(styles):
+            part = slice(index, None, len(styles))
+            if len(images[part]):
+                change[part] = _STYLES[family](images[part], slope[part], iterated[part], region[part], eps)
+        return images, round_to(images + change, batch.contract.levels)
+
+
+def collect(classifier: Model, train: ImageSet, count: int, eps: float) -> dict[str, Tensor]:
+    """The tensors of a `Bank`, with the rows of `train` that they belong to."""
+    rows = torch.randperm(len(train))[: min(count, max(MAX_VALUES // math.prod(train.contract.shape), 8))]
+    forward, gradients, iterated = in_mixed_precision(classifier), [], []
+    batches = list(train[rows.numpy()].batches(batch_size(train[:1].images())))
+    for index, batch in enumerate(track(batches, "Collecting gradients")):
+        images = current = batch.images()
+        for step in range(STEPS):
+            current = current.detach().requires_grad_()
+            logits = forward(current)
+            if step == 0:
+                labels = logits.argmax(1)
+                goal = Goal(other_classes(labels, logits.shape[1]), True) if index % 2 else Goal(labels)
+            slope = gradient(goal.gain(logits), current)
+            if step == 0:
+                gradients.append((slope / (slope.square().mean((1, 2, 3), True).sqrt() + 1e-20)).half().cpu())
+            current = (current + eps / STEPS * slope.sign()).clamp(0, 1)
+        iterated.append(((current.detach() - images) / eps).half().cpu())
+    return {"rows": rows, "gradients": torch.cat(gradients).contiguous(), "iterated": torch.cat(iterated).contiguous()}
+
+
+def _log_uniform(images: Tensor, low: float, high: float) -> Tensor:
+    return augment.uniform(images, math.log(low), math.log(high)).exp()
+
+
+def _dense(images: Tensor, slope: Tensor, iterated: Tensor, region: Tensor, eps: float) -> Tensor:
+    """One step, several steps, or several steps from a random start."""
+    form = augment.uniform(images, 0, 1)
+    start = torch.empty_like(images[:1]).uniform_(-1, 1) * (form > 0.7)
+    direction = torch.where(form < 0.35, slope.sign(), (iterated * (1 + (form > 0.7)) + start).clamp(-1, 1))
+    return direction * region * _log_uniform(images, eps / 8, 2 * eps)
+
+
+def _minimal(images: Tensor, slope: Tensor, iterated: Tensor, region: Tensor, eps: float) -> Tensor:
+    return slope * region * _log_uniform(images, eps / 12, eps)
+
+
+def _sparse(images: Tensor, slope: Tensor, iterated: Tensor, region: Tensor, eps: float) -> Tensor:
+    """A few of the most salient values go to white, or to either extreme."""
+    salience = torch.where(augment.uniform(images, 0, 1) < 0.5, slope, slope.abs()) * region
+    salience = salience * torch.empty_like(images[:1]).uniform_(0.3, 1)
+    top = salience.flatten(1).topk(max(min(salience[0].numel() // 10, 300), 2)).values
+    last = _log_uniform(images, 1.01, top.shape[1]).long().view(-1, 1)
+    return slope.sign() * (salience >= per_image(top.gather(1, last)))
+
+
+def _patch(images: Tensor, slope: Tensor, iterated: Tensor, region: Tensor, eps: float) -> Tensor:
+    return iterated * augment.random_boxes(images, 0.06, 0.3) * _log_uniform(images, 0.15, 1)
+
+
+_STYLES = {"dense": _dense, "minimal": _minimal, "sparse": _sparse, "patch": _patch}

@@ -1,0 +1,100 @@
+"""The twin: a small keyed network whose class scores are hardened and whose energy is FED-tuned."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from builder.compute import count_macs
+from builder.networks.keyed import BitFlip, BlockCipher, BlockShuffle
+from builder.networks.texture import Texture
+
+BLOCKS_PER_SIDE = 32
+NARROWEST = 16
+COST_SHARE = 0.25  # of the classifier's multiply-accumulates, at most; large classifiers get a far smaller share
+BRANCH_WIDTH = 32
+
+
+def block_size(height: int, width: int) -> int:
+    return max(2, round(math.sqrt(height * width) / BLOCKS_PER_SIDE))
+
+
+def choose_width(shape: tuple[int, int, int], class_count: int, classifier_macs: int, widest: int) -> int:
+    """Multiples of 16 fill the vector registers of a CPU."""
+    for width in range(widest, NARROWEST, -16):
+        trunk = Twin(shape, class_count, width, b"", "none").trunk.eval()
+        if count_macs(trunk, torch.zeros(1, *shape)) <= COST_SHARE * classifier_macs:
+            return width
+    return NARROWEST
+
+
+class Stem(nn.Module):
+    """Pads to whole blocks, applies the keyed transform, and maps each block to one vector."""
+
+    def __init__(self, shape: tuple[int, int, int], width: int, key: bytes, transform: str) -> None:
+        super().__init__()
+        channels, rows, columns = shape
+        block = block_size(rows, columns)
+        self.padding = (0, -columns % block, 0, -rows % block)
+        padded = (channels, rows + self.padding[3], columns + self.padding[1])
+        self.blocks_per_side = math.sqrt(padded[1] * padded[2]) / block
+        explicit = {"flip": BitFlip, "ffx": BlockCipher}.get(transform)
+        self.transform = explicit(key, padded, block) if explicit else nn.Identity()
+        self.conv = nn.Conv2d(channels, width, block, block, bias=False)
+        self.norm = nn.BatchNorm2d(width)
+        if transform == "shuffle":  # exact, so the shuffle costs nothing in training or in use
+            self.conv.weight.data = BlockShuffle(key, channels, block).fold(self.conv.weight.data)
+
+    def forward(self, images: Tensor) -> Tensor:
+        images = self.transform(F.pad(images, self.padding) if any(self.padding) else images)
+        return self.norm(self.conv(images * 255 - 128))  # whole numbers, which bfloat16 holds exactly
+
+
+class Pool(nn.Module):
+    """The mean answers to changes all over the image, the maximum to a change in one place."""
+
+    def forward(self, features: Tensor) -> Tensor:
+        return torch.cat([features.mean((2, 3)), features.amax((2, 3))], 1)
+
+
+def _first_stride(side: float) -> int:
+    return 2 if side > 24 else 1
+
+
+def _convolution(inputs: int, outputs: int, stride: int, activation: type[nn.Module]) -> list[nn.Module]:
+    return [nn.Conv2d(inputs, outputs, 3, stride, 1, bias=False), nn.BatchNorm2d(outputs), activation()]
+
+
+class Twin(nn.Module):
+    """The trunk gives class log-probabilities. The branch adds one value to all of them, and so sets the energy.
+
+    Hardening makes a network blind to small changes and FED makes it alert to them, so each has its own weights.
+    """
+
+    def __init__(self, shape: tuple[int, int, int], class_count: int, width: int, key: bytes, transform: str) -> None:
+        super().__init__()
+        channels = 16 if shape[0] == 1 else 32
+        stem = Stem(shape, channels, key, transform)
+        layers: list[nn.Module] = [stem, nn.SiLU()]
+        for outputs, stride in ((width, _first_stride(stem.blocks_per_side)), (2 * width, 2), (4 * width, 2)):
+            layers += _convolution(channels, outputs, stride, nn.SiLU) + _convolution(outputs, outputs, 1, nn.SiLU)
+            channels = outputs
+        layers += [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(channels, class_count)]
+        self.trunk: nn.Module = nn.Sequential(*layers)
+
+        level = nn.Linear(2 * BRANCH_WIDTH, 1)
+        nn.init.zeros_(level.weight)
+        texture = Texture(shape, BRANCH_WIDTH, block_size(*shape[1:]))
+        self.branch = nn.Sequential(
+            texture,
+            nn.ReLU(),
+            *_convolution(BRANCH_WIDTH, BRANCH_WIDTH, _first_stride(texture.patches_per_side), nn.ReLU),
+            *_convolution(BRANCH_WIDTH, BRANCH_WIDTH, 2, nn.ReLU),
+            *_convolution(BRANCH_WIDTH, BRANCH_WIDTH, 1, nn.ReLU),
+            Pool(),
+            level,
+        )
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.trunk(images).log_softmax(1) + self.branch(images)

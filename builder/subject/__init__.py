@@ -1,0 +1,1 @@
+"""The user's classifier: loading it, and the checks before any training."""

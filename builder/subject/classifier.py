@@ -1,0 +1,53 @@
+"""The user's model behind one interface: pixels in [0, 1] to logits."""
+
+import hashlib
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from builder.compute import set_layout
+from sdk.errors import GuardError
+from sdk.scoring import as_logits
+
+
+class Classifier(nn.Module):
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, network: nn.Module, mean: Sequence[float] = (0.0,), std: Sequence[float] = (1.0,)) -> None:
+        super().__init__()
+        if min(std) <= 0:
+            raise GuardError("--std must be positive.")
+        self.network = network
+        self.normalises = any(mean) or any(value != 1 for value in std)
+        for name, values in (("mean", mean), ("std", std)):
+            self.register_buffer(name, torch.tensor(values, dtype=torch.float32).view(1, -1, 1, 1))
+        self.training = False
+
+    def forward(self, images: Tensor) -> Tensor:
+        # Either way the network gets its own copy, which it may change in place.
+        return as_logits(self.network((images - self.mean) / self.std if self.normalises else images.clone()))
+
+    def fingerprint(self) -> str:
+        digest = hashlib.sha256(repr(self.network).encode())
+        for tensor in self.state_dict().values():
+            digest.update(tensor.flatten().contiguous().view(torch.uint8).numpy(force=True).data)
+        return digest.hexdigest()
+
+
+class ChannelsLast(nn.Module):
+    """Runs a classifier channels-last, which makes its gradients faster, unless the classifier cannot."""
+
+    def __init__(self, classifier: nn.Module, example: Tensor) -> None:
+        super().__init__()
+        self.classifier, self.layout = classifier, torch.channels_last
+        try:
+            set_layout(classifier, self.layout)
+            self(example)
+        except (RuntimeError, AssertionError):  # it calls view() on a feature map
+            self.layout = torch.contiguous_format
+            set_layout(classifier, self.layout)
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.classifier(images.clone(memory_format=self.layout))

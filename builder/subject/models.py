@@ -1,0 +1,88 @@
+"""From a `--model` SPEC and a checkpoint to a torch module."""
+
+import functools
+import importlib
+import importlib.util
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from builder.subject.checkpoints import load_weights
+from sdk.backends.torchscript import using_jit
+from sdk.errors import GuardError
+
+SPEC_FORMS = "torchvision:NAME, timm:NAME, file.py:factory, package.module:factory, a TorchScript .pt or a .pt2"
+
+
+class Exported(nn.Module):
+    """An exported program, which raises on `eval()` because its mode is fixed."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__()
+        self.program = torch.export.load(path).module(check_guards=False)  # the guards pin the example's batch size
+
+    def forward(self, images: Tensor) -> Any:
+        return self.program(images)
+
+    def train(self, mode: bool = True) -> "Exported":
+        self.training = mode
+        return self
+
+
+def load_model(spec: str, weights: Path | None) -> nn.Module:
+    origin, _, name = spec.rpartition(":")
+    is_named = origin in ("torchvision", "timm")
+    if origin == "torchvision" and weights is None:
+        raise GuardError(f"{spec} is an architecture only. Pass its checkpoint with --weights.")
+    try:
+        if Path(spec).suffix in (".pt", ".pth", ".ts", ".jit", ".pt2") or Path(spec).is_file():
+            model = _from_file(Path(spec))
+        elif origin == "torchvision":
+            model = importlib.import_module("torchvision").models.get_model(name)
+        elif spec.startswith("timm:"):
+            model = importlib.import_module("timm").create_model(spec.removeprefix("timm:"), pretrained=weights is None)
+        elif origin:
+            model = functools.reduce(getattr, name.split("."), _import(origin))()
+        else:
+            raise GuardError(f"Cannot read the model {spec!r}. The forms are {SPEC_FORMS}.")
+    except GuardError:
+        raise
+    except Exception as error:  # the user's code may raise anything
+        raise GuardError(f"Cannot build the model {spec}: {type(error).__name__}: {error}") from error
+    if not isinstance(model, nn.Module):
+        raise GuardError(f"{spec} returned a {type(model).__name__}, not a torch.nn.Module.")
+    if weights is not None:
+        load_weights(model, weights, adapt_ends=is_named)
+    return model
+
+
+def _from_file(path: Path) -> nn.Module:
+    if not path.is_file():
+        raise GuardError(f"The model file {path} does not exist.")
+    if path.suffix == ".pt2":
+        return Exported(path)
+    try:
+        with using_jit():
+            return torch.jit.load(path, map_location="cpu")
+    except RuntimeError as error:
+        raise GuardError(
+            f"{path} is not a TorchScript file. If it holds weights, pass it as --weights and name the architecture "
+            f"with --model: {SPEC_FORMS}."
+        ) from error
+
+
+def _import(origin: str) -> Any:
+    """The folder goes on sys.path, as for a script, so that the module can import its neighbours."""
+    folder = str(Path(origin).resolve().parent if origin.endswith(".py") else Path.cwd())
+    if folder not in sys.path:
+        sys.path.append(folder)
+    if not origin.endswith(".py"):
+        return importlib.import_module(origin)
+    spec = importlib.util.spec_from_file_location(f"user_{Path(origin).stem}", origin)
+    assert spec is not None and spec.loader is not None
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module

@@ -1,0 +1,66 @@
+import json
+import re
+import shutil
+
+import pytest
+from conftest import TINY, write_folder
+from torch import nn
+
+from bench import cli, networks, peers
+from bench.harness import experiment
+from builder import options
+from sdk.contract import Contract
+
+
+def test_every_part_of_the_detection_benchmark_runs(splits, tmp_path, monkeypatch):
+    def small(*_):
+        layers = nn.Conv2d(1, 8, 3), nn.ReLU(), nn.MaxPool2d(2), nn.Conv2d(8, 8, 3), nn.Flatten()
+        return nn.Sequential(*layers, nn.Linear(200, 10)).eval()
+
+    monkeypatch.setattr(networks, "build", small)
+    monkeypatch.setattr(peers, "ART_EPOCHS", 1)
+    monkeypatch.setitem(experiment.CONTRACTS, "mstar", Contract(1, 16, 16))
+    monkeypatch.setitem(options.EFFORTS, "default", TINY)
+    for split, count in (("train", 600), ("holdout", 100), ("test", 80)):
+        images, labels = (part[:count] for part in splits[split])
+        write_folder(tmp_path / split, images, labels)
+        if split != "train":
+            write_folder(tmp_path / "regions" / split, (images > 20).byte() + (images > 200), labels)
+    # The two splits' files share names here, so either's regions serve.
+    for split in ("test", "holdout"):
+        shutil.copytree(tmp_path / "regions" / split, tmp_path / "regions", dirs_exist_ok=True)
+    arguments = [
+        "detection",
+        "mstar-resnet34",
+        "--data",
+        tmp_path,
+        "--cache",
+        tmp_path / "cache",
+        "--out",
+        tmp_path / "out",
+    ]
+    scale = [
+        "--train-epochs",
+        3,
+        "--images",
+        24,
+        "--fed-epochs",
+        0.3,
+        "--parts",
+        ",".join(cli.PARTS),
+        "--device",
+        "cpu",
+    ]
+    assert cli.main([str(word) for word in arguments + scale]) == 0
+    results = json.loads((tmp_path / "out/mstar-resnet34.json").read_text())
+    assert set(results) == set(cli.PARTS)
+    assert {"ED", "STD", "LID", "Mahalanobis", "ART", "pytorch-ood KNN"} <= set(results["baselines"]["methods"])
+    assert results["baselines"]["methods"]["ED"]["auroc"] == pytest.approx(
+        results["baselines"]["methods"]["pytorch-ood energy"]["auroc"], abs=1e-3
+    )
+    assert "FED, fresh attacks" in (tmp_path / "out/mstar-resnet34.md").read_text()
+
+
+def test_monitoring_raises_no_alert_on_clean_images(bundle, test_folder, capsys):
+    assert cli.main(["monitoring", str(bundle), "--data", str(test_folder), "--shifted", "32"]) == 0
+    assert re.search(r"\| Clean \| 297 \| .* \| none \|", capsys.readouterr().out)

@@ -1,0 +1,20 @@
+import numpy as np
+import pytest
+import torch
+
+from bench.harness import metrics
+from bench.harness.cells import region_mask
+
+
+def test_metrics_on_known_scores():
+    found = metrics.measure({"cell": (np.arange(100.0), np.array([49.5, 96.5, 200, 300]))})
+    assert (found["caught_5"], found["caught_1"]) == (0.75, 0.5)
+    assert found["auroc"] == pytest.approx((0.5 + 0.97 + 2) / 4)
+    low, high = found["cells"]["cell"]["auroc_interval"]
+    assert low < found["auroc"] < high
+
+
+def test_regions():
+    labels = torch.tensor([[0, 0, 0, 0], [0, 1, 0, 0], [0, 0, 0, 2]])[None, None]
+    assert [int(region_mask(labels, name).sum()) for name in ("R1", "R2", "R3")] == [6, 2, 1]
+    assert region_mask(labels, "global") is None

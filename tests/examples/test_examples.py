@@ -1,0 +1,91 @@
+import os
+import runpy
+import socket
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import httpx
+import pyarrow.parquet
+import pytest
+import uvicorn
+from conftest import TINY, write_folder
+from torch import nn
+
+from bench import networks
+from builder import options
+from builder.evaluation import run
+from builder.evaluation.plan import Plan
+from sdk.files import list_images
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+@pytest.fixture
+def example(monkeypatch, capsys):
+    monkeypatch.setitem(options.EFFORTS, "quick", TINY)
+    monkeypatch.setitem(run.PLANS, "quick", Plan(2, 40, 3, 1, (10,), 2, 2, 2, 1, 64, False))
+
+    def start(name, *arguments):
+        monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
+        runpy.run_path(str(EXAMPLES / name), run_name="__main__")
+        return capsys.readouterr().out
+
+    return start
+
+
+def test_quick_start(example, bundle, guard, test_folder):
+    path = list_images(test_folder)[0]
+    assert example("quick_start.py", bundle, path).startswith(f"{path}: {guard.check(path).label[0]}. ")
+
+
+def test_own_model(example, tmp_path):
+    assert "of 297 flagged" in example("own_model.py", tmp_path / "bundle")
+
+
+def test_mstar_on_digits(example, splits, tmp_path, monkeypatch):
+    layers = nn.Conv2d(1, 8, 3), nn.ReLU(), nn.Conv2d(8, 8, 3), nn.Flatten(), nn.Linear(8 * 12 * 12, 10)
+    monkeypatch.setattr(networks, "build", lambda *_, **__: nn.Sequential(*layers))
+    folders = [write_folder(tmp_path / name, *splits[name]) for name in ("train", "holdout")]
+    printed = example("mstar.py", *folders, tmp_path / "out", "--size", 16, "--epochs", 3, "--effort", "quick")
+    assert "Holds the whole bundle" in printed and (tmp_path / "out/report/report.html").exists()
+
+
+def test_red_team(example, bundle, test_folder):
+    assert example("red_team.py", bundle, test_folder).endswith("of 32 images\n")
+
+
+def test_service(bundle, guard, test_folder, monkeypatch):
+    monkeypatch.setenv("BUNDLE", str(bundle))
+    server = uvicorn.Server(
+        uvicorn.Config(runpy.run_path(str(EXAMPLES / "service.py"))["create_app"](), log_level="error")
+    )
+    paths = list_images(test_folder)[::5]
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        thread = threading.Thread(target=server.run, args=[[listener]])
+        thread.start()
+        address = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        try:
+            with httpx.Client(base_url=address, trust_env=False, timeout=30) as client, ThreadPoolExecutor(16) as pool:
+                answers = list(pool.map(lambda path: client.post("/check", content=path.read_bytes()).json(), paths))
+                assert client.post("/check", content=b"not a picture").status_code == 400
+                metrics = client.get("/metrics").text
+        finally:
+            server.should_exit = True
+            thread.join()
+    records = guard.check(paths).records()
+    assert answers == [
+        {"class": None if row["flagged"] else row["class"], "flagged": row["flagged"]} for row in records
+    ]
+    assert f"advguard_batch_size_sum {len(paths)}.0" in metrics
+
+
+def test_ray_scan(bundle, guard, test_folder, tmp_path):
+    arguments = [sys.executable, EXAMPLES / "ray_scan.py", bundle, test_folder, tmp_path / "out"]
+    on_loopback = os.environ | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+    subprocess.run(arguments, check=True, timeout=240, env=on_loopback)
+    found = {row["file"]: row["flagged"] for row in pyarrow.parquet.read_table(tmp_path / "out").to_pylist()}
+    paths = list_images(test_folder)
+    assert found == dict(zip(map(str, paths), guard.check(paths).flagged.tolist(), strict=True))
