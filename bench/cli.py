@@ -8,7 +8,7 @@ from pathlib import Path
 from builder.cli import run, words
 
 NETWORKS = ("mstar-resnet34", "mstar-densenet121", "mstar-vgg16", "cifar10-resnet56", "cifar10-resnet18")
-PARTS = ("guard", "baselines", "fed", "lambda", "sizes", "unseen", "ablation", "twin-paper")
+PARTS = ("guard", "baselines", "fed", "lambda", "sizes", "others", "unfamiliar", "unseen", "ablation", "twin-paper")
 HOMES = {
     "detection": "bench.detection.run",
     "latency": "bench.speed.latency",
@@ -30,7 +30,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     add("--benign", type=int, help="clean test images, each also used with noise (default: all)")
     add("--fed-epochs", type=float, default=30, help="the learning rate is the paper's times 30 over this")
     add("--fed-per-cell", action="store_true", help="one FED for each attack and region, not each attack")
-    add("--ablation-share", type=float, default=1, help="of the default training, for twins that are retrained")
+    add("--ablation-share", type=float, default=1, help="of the default training, for retrained twins, or 0")
+    add("--unrelated", type=Path, nargs="*", default=[], help="images of other things, for the part `unfamiliar`")
     add("--key-file", type=Path, help="default: a random key, kept in the cache")
     add("--cache", type=Path, default=Path(".cache"))
     add("--out", type=Path, default=Path(".cache/results"))

@@ -9,12 +9,10 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from builder.compute import in_mixed_precision
-from builder.images import augment
-from builder.images.image_set import ImageSet
-from builder.learning.optimiser import Optimiser
+from builder.images import ImageSet, augment
+from builder.learning import Optimiser
 from builder.progress import track
-from builder.subject.checkpoints import load_weights
-from builder.subject.models import load_model
+from builder.subject import load_model, load_weights
 
 BATCH = 32
 

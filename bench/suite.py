@@ -11,17 +11,19 @@ import pytest
 import torch
 
 from builder import attacks
-from builder.subject.classifier import ChannelsLast
+from builder.subject import ChannelsLast
 from sdk import Guard, backends
+from sdk.backends.torch import unprofiled
+from sdk.bundle import Bundle
 from sdk.files import list_images, read_image
 
 BUNDLE = os.environ["BUNDLE"]
-BACKENDS = list(filter(backends.is_installed, backends.LIBRARIES))
+BACKENDS = backends.usable(Bundle.open(BUNDLE), backends.Runtime())
 EPS = 8 / 255
-ATTACKS = {  # ours and foolbox's, with the same settings
-    "PGD": (partial(attacks.pgd, eps=EPS, steps=10), foolbox.attacks.LinfPGD(steps=10, rel_stepsize=0.25), EPS),
-    "CW": (attacks.carlini_wagner, foolbox.attacks.L2CarliniWagnerAttack(1, 30, 0.01, 0, 1, False), None),
-    "DeepFool": (attacks.deepfool, foolbox.attacks.L2DeepFoolAttack(steps=30, overshoot=0.01), None),
+FOOLBOX = {  # with the settings of ours
+    "PGD": (foolbox.attacks.LinfPGD(steps=10, rel_stepsize=0.25), EPS),
+    "CW": (foolbox.attacks.L2CarliniWagnerAttack(1, 30, 0.01, 0, 1, False), None),
+    "DeepFool": (foolbox.attacks.L2DeepFoolAttack(steps=30, overshoot=0.01), None),
 }
 
 
@@ -80,13 +82,14 @@ def test_wrap(benchmark: Any, step: str) -> None:
 
 
 @pytest.mark.parametrize("library", ["advguard", "foolbox"])
-@pytest.mark.parametrize("name", ATTACKS)
+@pytest.mark.parametrize("name", FOOLBOX)
 def test_attack(benchmark: Any, name: str, library: str) -> None:
     packed = Guard.load(BUNDLE, "cpu")
     clean = torch.from_numpy(packed.contract.to_unit(images(packed, 8))[0])
-    model, (ours, theirs, eps) = ChannelsLast(packed.differentiable().classifier, clean).eval(), ATTACKS[name]
+    model, (theirs, eps) = ChannelsLast(packed.differentiable().classifier, clean).eval(), FOOLBOX[name]
+    ours = attacks.ATTACKS[name].at(EPS)
     labels = model(clean).argmax(1)
-    with torch.jit.optimized_execution(False):
+    with unprofiled():
         if library == "advguard":
             found = benchmark.pedantic(attacks.run_attack, [ours, model, clean, attacks.Goal(labels, levels=None)])[0]
         else:

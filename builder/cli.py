@@ -12,6 +12,8 @@ from typing import Any
 
 import builder
 from builder import options
+from builder.text import printable
+from sdk.calibration import COUNTED
 from sdk.errors import GuardError
 
 FAILED = 2  # 1 is kept for `check`, where it means flagged
@@ -29,7 +31,7 @@ def run(command: Callable[[], int | None]) -> int:
     try:
         return command() or 0
     except (GuardError, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(f"error: {printable(str(error))}", file=sys.stderr)
     except ModuleNotFoundError as error:
         print(f"error: this command needs {error.name}. Install advguard[builder].", file=sys.stderr)
     except KeyboardInterrupt:
@@ -87,6 +89,7 @@ def _parser() -> argparse.ArgumentParser:
             sub.add_argument("--public-key", type=Path, help="open the bundle only if this key's owner signed it")
         return sub.add_argument
 
+    counting = {"choices": COUNTED, "help": "what the promise counts: the right answers, or all clean images"}
     add = command("pack", _printing("pack"), "Train and calibrate a guard for a classifier.", bundle=False)
     add("--model", required=True, help="torchvision:NAME, timm:NAME, file.py:factory, module:factory, .pt or .pt2")
     add("--weights", type=Path, help="a checkpoint for the model")
@@ -101,11 +104,12 @@ def _parser() -> argparse.ArgumentParser:
     add("--classes", type=class_names, help="names in the order of the outputs: a,b,c or a .txt file")
     add("--masks", type=Path, help="one image per sample, non-zero where an attacker can act")
     add("--false-alarm-rate", type=number, help="default 0.05")
+    add("--false-alarms-of", **counting)
     add("--eps", type=number, help="the attack budget to prepare for (default 8/255)")
     add("--fed", choices=options.FED_CHOICES, help="which network FED tunes (default twin)")
     add("--max-accuracy-drop", type=number, help="for --fed classifier (default 0.01)")
     add("--min-accuracy", type=number, help="the lowest plausible holdout accuracy")
-    add("--transform", choices=options.TRANSFORMS, help="the twin's keyed transform (default shuffle)")
+    add("--transform", choices=options.TRANSFORMS, help="the twin's keyed transform (default none)")
     add("--no-harden", dest="harden", action="store_false", help="skip the twin's adversarial training")
     add("--pretrained-twin", help="timm:NAME, as the twin's trunk where there are few images of each class")
     add("--families", type=words, help=f"attack families to learn (default {','.join(options.FAMILIES)})")
@@ -127,7 +131,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--rival", type=Path, help="a bundle packed with another key, for the attacker who lacks yours")
     add("--eps", type=numbers, help="budgets, as 2/255,8/255 (default: around the bundle's)")
     add("--images", type=int, help="how many images to attack")
-    add("--queries", type=int, help="the query budget of the attacker who can only call check")
+    add("--queries", type=int, help="the query budget of the attacker who can only call check; 0 skips them")
     add("--effort", choices=list(options.EFFORTS))
     add("--seed", type=int)
     add("--device", help="auto, cpu or cuda")
@@ -136,16 +140,20 @@ def _parser() -> argparse.ArgumentParser:
     add("files", nargs="+", type=Path, help="images, or folders of them")
     add("--json", dest="style", action="store_const", const="json")
     add("--csv", dest="style", action="store_const", const="csv")
-    add("--backend", help="auto, openvino, onnx or torchscript")
+    add("--backend", help="auto, openvino, onnx, torch or torchscript")
     add("--precision", help="fp32, fp16 or int8")
     add("--device", help="auto, cpu or cuda")
     add("--false-alarm-rate", type=number)
+    add("--false-alarms-of", **counting)
 
     add = command("calibrate", _printing("calibrate"), "Copy a bundle with new thresholds from clean field images.")
     add("--holdout", required=True, help="clean images that nothing was trained on; labels are not needed")
     add("--out", required=True)
     add("--false-alarm-rate", type=number, help="default: the bundle's")
-    add("--sign", type=Path, help="a private key from `keygen`")
+    add("--false-alarms-of", **counting)
+    add("--allow-weaker", action="store_true", help="go on even if the new threshold lets much more through")
+    add("--sign", type=Path, help="a private key from `keygen`; the bundle is first verified with its public half")
+    add("--trust-unsigned", action="store_true", help="sign even if the bundle has no signature to verify")
     add("--device", help="auto, cpu or cuda")
 
     add = command("inspect", _inspect, "Verify a bundle and describe it.")

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from sdk.calibration import images_needed
+from sdk.calibration import COUNTED, images_needed
 from sdk.errors import GuardError
 
 FAMILIES = ("dense", "minimal", "sparse", "patch")
@@ -46,11 +46,12 @@ class Options:
     classes: Sequence[str] | None = None
     masks: Path | None = None
     false_alarm_rate: float = 0.05
+    false_alarms_of: str | None = None  # by default "correct", where the holdout has labels
     eps: float = 8 / 255
     fed: str = "twin"
     max_accuracy_drop: float = 0.01
     min_accuracy: float | None = None
-    transform: str = "shuffle"
+    transform: str = "none"
     harden: bool = True
     pretrained_twin: str | None = None
     families: Sequence[str] = FAMILIES
@@ -77,6 +78,7 @@ class Options:
         if not 0 < self.eps < 1:
             raise GuardError(f"--eps is a share of the pixel range, such as 8/255, not {self.eps:g}.")
         choices: list[tuple[str, Any, Any]] = [
+            ("false-alarms-of", [self.false_alarms_of or "all"], COUNTED),
             ("fed", [self.fed], FED_CHOICES),
             ("transform", [self.transform], TRANSFORMS),
             ("families", self.families or [""], FAMILIES),

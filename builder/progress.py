@@ -1,19 +1,39 @@
 """Progress bars and notes, on standard error."""
 
-from collections.abc import Iterable, Sequence
+import time
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TypeVar
 
 import rich.progress
 from rich.console import Console
 
+from builder.text import printable
+
 Item = TypeVar("Item")
+
+LOG_SECONDS = 30
 
 console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
 def track(items: Sequence[Item], description: str) -> Iterable[Item]:
-    return rich.progress.track(items, f"{description:<28}", console=console, refresh_per_second=2, update_period=0.5)
+    if console.is_terminal:
+        return rich.progress.track(
+            items, f"{description:<28}", console=console, refresh_per_second=2, update_period=0.5
+        )
+    return _logged(items, description)
+
+
+def _logged(items: Sequence[Item], description: str) -> Iterator[Item]:
+    """A bar shows nothing in a log file until it ends."""
+    start = last = time.monotonic()
+    for done, item in enumerate(items, 1):
+        yield item
+        if (now := time.monotonic()) - last > LOG_SECONDS and done < len(items):
+            last, left = now, (now - start) * (len(items) / done - 1)
+            note(f"{description}: {done / len(items):.0%}, about {left / 60:.1f} min left")
+    note(f"{description}: done in {time.monotonic() - start:.0f} s")
 
 
 def note(text: str) -> None:
-    console.print(text)
+    console.print("\n".join(map(printable, text.split("\n"))))

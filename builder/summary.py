@@ -1,56 +1,80 @@
-"""What `pack` and `inspect` say about a bundle."""
+"""What `pack`, `calibrate` and `inspect` say about a bundle."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-import numpy as np
-
-from sdk import calibration
-from sdk.bundle import Manifest
+from builder.statistics import share
+from builder.text import printable
+from sdk.bundle import EXPORTED, TORCHSCRIPT, guard_onnx
+from sdk.manifest import Manifest
 
 WEAK_TWIN = 0.6  # of the classifier's accuracy
+FEW_EXAMPLES = 10
+GRAPHS = {"TorchScript": TORCHSCRIPT, "torch.export": EXPORTED["classifier"], "ONNX": guard_onnx("fp32")}
+COUNTED = {"correct": "the classifier's right answers", "all": "all clean images"}
+
+Rows = Iterator[tuple[str, object]]
 
 
 @dataclass(frozen=True)
 class Summary:
     manifest: Manifest
     latency: dict[str, float] = field(default_factory=dict)  # milliseconds at batch 1 on a CPU
+    before: Manifest | None = None  # the bundle that this one was calibrated from
 
     def __str__(self) -> str:
-        manifest, about, contract = self.manifest, self.manifest.about, self.manifest.input
-        rows = [
-            (
-                "Input",
-                f"{' x '.join(map(str, contract.shape))}, {contract.kind} in [{contract.low:g}, {contract.high:g}]",
-            ),
-            ("Other sizes", f"files: {contract.fit or 'refused'}; arrays: refused"),
-            (
-                "Classes",
-                f"{len(manifest.classes)}: {', '.join(manifest.classes[:12])}{', ...' * (len(manifest.classes) > 12)}",
-            ),
-            ("Images", ", ".join(f"{count} {name}" for name, count in about["images"].items())),
-            ("Duplicates left out", about["duplicates"]),
-        ]
-        if about["model_labelled"]:
-            rows.append(
-                ("Labels", f"{' and '.join(about['model_labelled'])} unlabelled: the classifier's labels stand in")
-            )
-        if "holdout" not in about["model_labelled"]:
-            rows.append(("Classifier accuracy", f"{about['accuracy']:.1%} on the holdout"))
-        if "fed_changed_labels" in about:
-            rows.append(("Labels changed by FED", "{} of {}".format(*about["fed_changed_labels"])))
-        origin = f"hardened at {255 * about['twin_eps']:.1f}/255"
-        if about.get("pretrained_twin"):
-            origin = f"from {about['pretrained_twin']}, neither hardened nor secret"
-        elif about["twin_accuracy"] < WEAK_TWIN * about["accuracy"]:
-            origin += "; that is weak, so give it more training images or effort, or try --pretrained-twin"
-        rows.append(("Twin", f"{about['twin_accuracy']:.1%} accurate, {origin}"))
-        for variant, scores in manifest.calibration.items():
-            threshold = calibration.threshold(np.array(scores), manifest.false_alarm_rate)
-            flagged = np.mean(np.array(scores) > threshold)
-            rows.append((f"False alarms, {variant}", f"{flagged:.1%} of {len(scores)} at threshold {threshold:.3f}"))
-        rows.append(("Promise", f"at most {100 * manifest.false_alarm_rate:g}% false alarms, with 95% confidence"))
-        for kind, (caught, total) in about.get("caught", {}).items():
-            rows.append((f"Caught, {kind}", f"{caught / total:.1%} of {total}" if total else "no attack succeeded"))
-        rows += [(f"Left out: {name}", why) for name, why in about["left_out"].items()]
+        rows = [*self._contents(), *self._promise(), *self._caught()]
+        rows += [(f"Left out: {name}", why) for name, why in self.manifest.about.left_out.items()]
         rows += [(f"Latency, {name}", f"{milliseconds:.2f} ms") for name, milliseconds in self.latency.items()]
-        return "\n".join(f"{name:<28} {value}" for name, value in rows)
+        return "\n".join(printable(f"{name:<28} {value}") for name, value in rows)
+
+    def _contents(self) -> Rows:
+        manifest, about, contract = self.manifest, self.manifest.about, self.manifest.input
+        yield (
+            "Input",
+            f"{' x '.join(map(str, contract.shape))}, {contract.kind} in [{contract.low:g}, {contract.high:g}]",
+        )
+        yield "Other sizes", f"files: {contract.fit or 'refused'}; arrays: refused"
+        yield (
+            "Classes",
+            f"{len(manifest.classes)}: {', '.join(manifest.classes[:12])}{', ...' * (len(manifest.classes) > 12)}",
+        )
+        yield "Graphs", ", ".join(name for name, file in GRAPHS.items() if file in manifest.files)
+        yield "Images", ", ".join(f"{count} {name}" for name, count in about.images.items())
+        yield "Duplicates left out", about.duplicates
+        if about.model_labelled:
+            yield "Labels", f"{' and '.join(about.model_labelled)} unlabelled: the classifier's labels stand in"
+        if about.accuracy is not None and "holdout" not in about.model_labelled:
+            yield "Classifier accuracy", f"{about.accuracy:.1%} on the holdout"
+        if about.fed_changed_labels:
+            yield "Labels changed by FED", "{} of {}".format(*about.fed_changed_labels)
+        origin = f"hardened at {255 * about.twin_eps:.1f}/255"
+        if about.pretrained_twin:
+            origin = f"from {about.pretrained_twin}, neither hardened nor secret"
+        elif about.twin_accuracy < WEAK_TWIN * (about.accuracy or 0):
+            origin += "; that is weak, so give it more training images or effort, or try --pretrained-twin"
+        yield "Twin", f"{about.twin_accuracy:.1%} accurate, {origin}"
+
+    def _promise(self) -> Rows:
+        manifest = self.manifest
+        counted = COUNTED[manifest.false_alarms_of]
+        yield "Promise", f"at most {100 * manifest.false_alarm_rate:g}% false alarms on {counted}, with 95% confidence"
+        for variant in manifest.calibration:
+            was = ""
+            if self.before and variant in self.before.calibration:
+                was = f" (it was {self.before.calibration_for(variant).threshold:.3f})"
+            yield f"Threshold, {variant}", f"{manifest.calibration_for(variant).threshold:.3f}{was}"
+        found = manifest.calibration_for("fp32")
+        flagged = share((found.scores > found.threshold).sum(), len(found.scores))
+        yield "All images flagged", flagged.counted
+        if found.correct is not None:
+            lost = share((found.correct > found.threshold).sum(), len(found.correct))
+            passing = flagged.total - flagged.count
+            yield "Right answers lost", lost.counted
+            yield "Accuracy of what passes", share(min(lost.total - lost.count, passing), passing).counted
+
+    def _caught(self) -> Rows:
+        caught = self.manifest.caught(self.manifest.calibration_for("fp32").threshold) or self.manifest.about.caught
+        for kind, (count, total) in (caught or {}).items():
+            text = share(count, total).counted + "; too few to judge by" * (total < FEW_EXAMPLES)
+            yield f"Caught, {kind}", text if total else "no attack succeeded"

@@ -15,7 +15,7 @@ import torch
 
 import builder
 from bench import networks
-from builder.images import image_set, sources
+from builder.images import decode_labelled, open_source
 from sdk.contract import Contract
 from sdk.files import list_images
 
@@ -37,9 +37,7 @@ for index, path in enumerate(list_images(given.test)):
     shutil.copy(path, target)
 
 device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-chips = image_set.decode_labelled(
-    sources.open_source(folders["train"]), Contract(1, given.size, given.size, "crop"), device
-)
+chips = decode_labelled(open_source(folders["train"]), Contract(1, given.size, given.size, "crop"), device)
 model = networks.build(given.architecture, channels=1).to(device)
 networks.train(model, chips, given.epochs)
 torch.save(model.state_dict(), given.out / "classifier.pt")

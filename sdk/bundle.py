@@ -1,26 +1,21 @@
-"""A bundle on disk: its manifest, its signature, and files whose every byte is verified as it is read."""
+"""A bundle on disk: its signature, and files whose every byte is verified as it is read."""
 
 import contextlib
 import hashlib
-import json
 import os
-import re
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
-import numpy as np
-
-from sdk.contract import Contract
 from sdk.errors import GuardError
+from sdk.manifest import MANIFEST, Manifest
 
-FORMAT_VERSION = 1
 MAX_MANIFEST_BYTES = 2**24
 
-MANIFEST = "manifest.json"
 SIGNATURE = "manifest.sig"
-GRAPH = "graph.pt"
+TORCHSCRIPT = "graph.pt"
+EXPORTED = {part: f"{part}.pt2" for part in ("classifier", "twin", "fusion")}
 WEIGHTS = "weights.safetensors"
 PROBES = "probes.safetensors"
 DETECTOR_ONNX = "detector.onnx"
@@ -30,57 +25,9 @@ def guard_onnx(precision: str) -> str:
     return f"guard-{precision}.onnx"
 
 
-@dataclass(frozen=True)
-class Manifest:
-    input: Contract
-    classes: tuple[str, ...]
-    false_alarm_rate: float
-    calibration: dict[str, list[float]]  # sorted scores of clean images, by variant
-    files: dict[str, dict[str, Any]]  # name -> {"sha256", "bytes"}
-    about: dict[str, Any] = field(default_factory=dict)  # how it was packed, and what was left out
-
-    def to_bytes(self) -> bytes:
-        content = json.loads(json.dumps({"format_version": FORMAT_VERSION, **asdict(self)}, allow_nan=False))
-        return json.dumps({**content, "checksum": _checksum(content)}, indent=1).encode()
-
-    @classmethod
-    def from_bytes(cls, text: bytes) -> "Manifest":
-        try:
-            content = json.loads(text)
-            version = content["format_version"]
-            if version > FORMAT_VERSION:
-                raise GuardError(
-                    f"it has format version {version}, newer than the {FORMAT_VERSION} that this release reads. "
-                    "Upgrade advguard."
-                )
-            if content.pop("checksum") != _checksum(content) or content.pop("format_version") != FORMAT_VERSION:
-                raise GuardError("it was altered after packing. Restore it; `builder calibrate` changes thresholds.")
-            manifest = cls(**{**content, "input": Contract(**content["input"]), "classes": tuple(content["classes"])})
-            manifest._validate()
-        except GuardError as error:
-            raise GuardError(f"Cannot use {MANIFEST}: {error}") from None
-        except (ValueError, TypeError, KeyError, AttributeError, RecursionError, OverflowError) as error:
-            raise GuardError(f"{MANIFEST} is damaged ({error!r}). Copy the bundle again.") from error
-        return manifest
-
-    def _validate(self) -> None:
-        for name, entry in self.files.items():
-            if not re.fullmatch(r"[a-z0-9][a-z0-9_-]*\.[a-z]+", name):
-                raise GuardError(f"the name {name!r} is not a plain file inside the bundle.")
-            if not isinstance(entry["sha256"], str) or not isinstance(entry["bytes"], int):
-                raise ValueError(f"no checksum for {name}")
-        if not isinstance(self.about["left_out"], dict):
-            raise ValueError("left_out must be an object")
-        if len(self.classes) < 2 or not all(isinstance(name, str) for name in self.classes):
-            raise ValueError("the classes must be two or more names")
-        for variant, scores in self.calibration.items():
-            values = np.array(scores, np.float32)
-            if values.ndim != 1 or not np.isfinite(values).all() or (np.diff(values) < 0).any():
-                raise ValueError(f"the {variant} calibration scores are not finite and sorted")
-
-
-def _checksum(content: dict[str, Any]) -> str:
-    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
+def beside(folder: Path, role: str) -> Path:
+    """Where the builder keeps what belongs to the bundle at `folder` while it works."""
+    return folder.with_name(f".{folder.name}.advguard-{role}")
 
 
 def describe(file: BinaryIO) -> dict[str, Any]:
@@ -100,6 +47,8 @@ class Bundle:
     def open(cls, folder: str | os.PathLike[str], public_key: Any = None) -> "Bundle":
         """Check the signature, if a key is given, then the manifest, then every file."""
         folder = Path(folder).absolute()
+        if not os.path.lexists(folder) and os.path.isdir(beside(folder, "old")):
+            folder = beside(folder, "old")  # it is being replaced, or the process that did so was killed
         with _open(folder / MANIFEST, MAX_MANIFEST_BYTES) as file:
             text = file.read()
         if public_key is not None:

@@ -1,6 +1,7 @@
 """What a bundle takes as input, and how arrays are brought to that form."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from typing import Any
 
 from sdk.arrays import Array, dtype_name, namespace, to_float32
 from sdk.errors import GuardError
@@ -37,6 +38,13 @@ class Contract:
             raise GuardError(f"Unknown fit {self.fit!r} or pixel type {self.kind!r}. The fits are crop and resize.")
         if not 0 < self.high - self.low < float("inf"):
             raise GuardError(f"The pixel range {self.low},{self.high} must be finite and go from low to high.")
+
+    @classmethod
+    def from_manifest(cls, fields: dict[str, Any], format_version: int) -> "Contract":
+        return cls(**fields)
+
+    def to_manifest(self, format_version: int) -> dict[str, Any]:
+        return asdict(self)
 
     @property
     def shape(self) -> tuple[int, int, int]:

@@ -3,14 +3,16 @@
 import functools
 import math
 import os
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from sdk import backends, calibration, inputs, probes
+from sdk import backends, inputs, probes
 from sdk.arrays import Array, is_tensor, namespace, to_float32, to_numpy, to_tensor
 from sdk.bundle import Bundle
+from sdk.calibration import Calibration, p_values
 from sdk.contract import Contract
 from sdk.errors import GuardError
 from sdk.scoring import as_logits, energy, refuse_probabilities
@@ -25,18 +27,18 @@ class Guard:
         backend: backends.Backend,
         contract: Contract,
         classes: Sequence[str],
-        calibration_scores: Sequence[float] | np.ndarray,
-        false_alarm_rate: float,
+        calibration: Calibration,
+        precision: str = "fp32",
+        bundle: Bundle | None = None,
+        reload: Callable[[], "Guard"] | None = None,
     ) -> None:
-        self.contract, self.classes, self.false_alarm_rate = contract, list(classes), false_alarm_rate
-        self.backend, self.device, self.precision = backend.name, backend.device, "fp32"
-        self.calibration_scores = np.sort(np.asarray(calibration_scores, np.float32))
-        self.threshold = calibration.threshold(self.calibration_scores, false_alarm_rate)
-        self.bundle: Bundle | None = None
-        self._backend, self._class_names = backend, tuple(classes)
-        self._scores_on_device = backend.adopt(self.calibration_scores)
+        self.contract, self.classes, self.calibration, self.bundle = contract, list(classes), calibration, bundle
+        self.backend, self.device, self.precision = backend.name, backend.device, precision
+        self.threshold, self.false_alarm_rate = calibration.threshold, calibration.rate
+        self.false_alarms_of, self.calibration_scores = calibration.of, calibration.scores
+        self._backend, self._class_names, self._reload = backend, tuple(classes), reload
+        self._scores_on_device = backend.adopt(calibration.counted)
         self._chunk_size = inputs.chunk_size(contract, backend.device)
-        self._reload: Callable[[], Guard] | None = None
 
     @classmethod
     def load(
@@ -48,13 +50,14 @@ class Guard:
         false_alarm_rate: float | None = None,
         public_key: Any = None,
         *,
+        false_alarms_of: str | None = None,
         threads: int | None = None,
         providers: Sequence[Any] | None = None,
         cuda_graphs: bool = False,
     ) -> "Guard":
         """Verify a bundle and start it. With `public_key`, only a bundle signed with its private half is opened."""
         runtime = backends.Runtime(backend, str(device), precision, threads, providers, cuda_graphs)
-        return _load(path, runtime, false_alarm_rate, public_key)
+        return _load(path, runtime, false_alarm_rate, false_alarms_of, public_key)
 
     @classmethod
     def wrap(
@@ -75,7 +78,8 @@ class Guard:
         backend, contract, class_count, scores = calibrate_live(model, holdout_images, false_alarm_rate, channels_last)
         if classes is not None and len(classes) != class_count:
             raise GuardError(f"The classifier has {class_count} classes, but {len(classes)} names were given.")
-        return cls(backend, contract, classes or [str(i) for i in range(class_count)], scores, false_alarm_rate)
+        names = classes or [str(index) for index in range(class_count)]
+        return cls(backend, contract, names, Calibration(scores, false_alarm_rate))
 
     def check(self, x: Any, logits: Any = None, *, channels_last: bool | None = None) -> Verdict:
         """Label and judge one image or a batch: tensors, arrays, PIL images, paths, or a list of them.
@@ -97,17 +101,17 @@ class Guard:
         columns = self._judge(*outputs)
         if tensor is not None:
             columns = [to_tensor(column).to(tensor.device) for column in columns]
-        return Verdict(*columns, self._class_names)  # type: ignore[call-arg]
+        return Verdict(*columns, self._class_names, self.threshold)  # type: ignore[call-arg]
 
     def differentiable(self) -> Any:
         """A torch module for red teams: float N x C x H x W in [0, 1] -> (logits, twin_logits, score), in fp32."""
         if self.bundle is None:
             return self._backend.module  # type: ignore[attr-defined]
-        if not backends.is_installed("torchscript"):
-            raise GuardError("differentiable() needs torch. Install advguard[torch].")
-        from sdk.backends.torchscript import load_module
+        if why := backends.obstacle(self.bundle, "torch", backends.Runtime()):
+            raise GuardError(f"Gradients need a torch graph, but {why}.")
+        from sdk.backends.graphs import Differentiable, load_parts
 
-        return load_module(self.bundle, self.device)
+        return Differentiable(load_parts(self.bundle, self.device), self.bundle.manifest.format_version == 1)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """A loaded guard pickles as its path and options, so each process loads and verifies its own copy."""
@@ -138,29 +142,30 @@ class Guard:
         """The arguments of `_judge`."""
         images, finite_input = self.contract.to_unit(self._backend.adopt(chunk))
         if len(images):
-            logits, twin_logits, score = self._backend.run(images, given)
+            logits, twin_logits, score, *tests = self._backend.run(images, given)
         else:
             logits = twin_logits = images.reshape(0, len(self.classes))
-            score = logits[:, 0]
+            score, tests = logits[:, 0], []
         if finite_input is None:
             finite_input = namespace(score).ones_like(score, dtype=bool)
-        return [logits, twin_logits, score, finite_input]
+        return [logits, twin_logits, score, finite_input, tests[0] if tests else logits[:, :0]]
 
-    def _judge(self, logits: Array, twin_logits: Array, score: Array, finite_input: Array) -> list[Array]:
+    def _judge(self, logits: Array, twin_logits: Array, score: Array, finite_input: Array, tests: Array) -> list[Array]:
         """The verdict's columns, in order."""
         xp = namespace(score)
-        usable = xp.isfinite(score) & xp.isfinite(logits).all(1) & finite_input
+        usable = xp.isfinite(score) & xp.isfinite(logits).all(1) & xp.isfinite(tests).all(1) & finite_input
         score = xp.where(usable, score, math.inf)
         logits = xp.where(usable[:, None], logits, math.nan)
         label, twin_label = (xp.where(usable, values.argmax(1), NO_LABEL) for values in (logits, twin_logits))
-        p_value = calibration.p_values(self._scores_on_device if is_tensor(score) else self.calibration_scores, score)
-        return [label, score > self.threshold, score, p_value, logits, energy(logits), twin_label, finite_input]
+        p_value = p_values(self._scores_on_device if is_tensor(score) else self.calibration.counted, score)
+        return [label, score > self.threshold, score, p_value, logits, energy(logits), twin_label, finite_input, tests]
 
 
 def _load(
     path: str | os.PathLike[str],
     runtime: backends.Runtime,
-    false_alarm_rate: float | None,
+    rate: float | None,
+    false_alarms_of: str | None,
     public_key: Any,
     expected: Bundle | None = None,
 ) -> Guard:
@@ -173,12 +178,11 @@ def _load(
     if expected is not None and manifest != expected.manifest:
         raise GuardError(f"The bundle at {bundle.folder} has changed since this guard was pickled. Load it again.")
     backend = _first_that_works(bundle, runtime)
-    variant = backends.variant(backend.name, runtime.precision)
-    rate = manifest.false_alarm_rate if false_alarm_rate is None else false_alarm_rate
-    guard = Guard(backend, manifest.input, manifest.classes, manifest.calibration[variant], rate)
-    guard.bundle, guard.precision = bundle, runtime.precision
-    guard._reload = functools.partial(_load, bundle.folder, runtime, rate, public_key, bundle)
-    return guard
+    calibration = manifest.calibration_for(backends.variant(backend.name, runtime.precision), rate, false_alarms_of)
+    if why := backends.gpu_left_idle(bundle, backend, runtime):
+        warnings.warn(f"The guard runs on the CPU, though there is a GPU: {why}.", RuntimeWarning, stacklevel=3)
+    reload = functools.partial(_load, bundle.folder, runtime, rate, false_alarms_of, public_key, bundle)
+    return Guard(backend, manifest.input, manifest.classes, calibration, runtime.precision, bundle, reload)
 
 
 def _first_that_works(bundle: Bundle, runtime: backends.Runtime) -> backends.Backend:
@@ -186,8 +190,9 @@ def _first_that_works(bundle: Bundle, runtime: backends.Runtime) -> backends.Bac
     failures = []
     for name in backends.choose(bundle, runtime):
         try:
-            backend = backends.start(bundle, name, runtime)
-            probes.confirm(bundle, backend, runtime.precision)
+            with backends.blaming(name):
+                backend = backends.start(bundle, name, runtime)
+                probes.confirm(bundle, backend, runtime.precision)
             return backend
         except GuardError as error:
             failures.append(error)

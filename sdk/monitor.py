@@ -45,9 +45,9 @@ class Monitor:
     def __init__(self, guard: Guard, images_per_false_alert: float = 1e6) -> None:
         if not images_per_false_alert > 1:
             raise GuardError("images_per_false_alert must be more than 1.")
-        rate = guard.false_alarm_rate
+        rate = guard.calibration.flag_rate  # a stream has no labels, so its wrong answers count too
         tail = max(DRIFT_TAIL, rate)
-        tail_cut = calibration.threshold(guard.calibration_scores, tail)
+        tail_cut = calibration.threshold(guard.calibration.scores, tail)
         self._tests = [
             _Cusum("burst", guard.threshold, rate, (2 + rate) / 3),
             _Cusum("drift", tail_cut, tail, tail + (1 - tail) / 6),

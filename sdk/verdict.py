@@ -9,6 +9,7 @@ from typing import Any
 from sdk.arrays import Array
 
 NO_LABEL = -1
+TESTS = ("agreement", "texture", "familiarity")
 
 
 class Reason(str, Enum):
@@ -25,8 +26,9 @@ class Reason(str, Enum):
         return self.value
 
     CLEAN = "clean", "The score is within the range of clean images."
-    TWIN_DISAGREES = "twin_disagrees", "The score is over the threshold, and the hardened twin sees another class."
-    HIGH_SCORE = "high_score", "The score is over the threshold: energy or confidence is unlike that of clean images."
+    TWIN_DISAGREES = "twin_disagrees", "The hardened twin sees another class, or backs this one too weakly."
+    HIGH_SCORE = "high_score", "Texture, energy or confidence is unlike that of clean images."
+    UNFAMILIAR = "unfamiliar", "The image is unlike the training images."
     NON_FINITE_INPUT = "non_finite_input", "The image holds NaN or infinity, so it has no label."
     NON_FINITE_OUTPUT = "non_finite_output", "The logits or the score came out as NaN or infinity."
 
@@ -43,7 +45,9 @@ class Verdict:
     energy: Array
     twin_label: Array
     finite_input: Array
+    tests: Array  # one score for each of TESTS, of which `score` is the largest; no columns if the guard has one test
     classes: tuple[str, ...]
+    threshold: float
 
     def __len__(self) -> int:
         return len(self.label)
@@ -53,7 +57,7 @@ class Verdict:
 
     @property
     def reason(self) -> list[Reason]:
-        columns = self.finite_input, self.label, self.flagged, self.twin_label
+        columns = self.finite_input, self.label, self.flagged, self.twin_label, self.tests > self.threshold
         return [_reason(*row) for row in zip(*(column.tolist() for column in columns), strict=True)]
 
     def records(self) -> list[dict[str, Any]]:
@@ -75,9 +79,10 @@ class Verdict:
         return f"Verdict({int(self.flagged.sum())} of {len(self)} flagged; {listing})"
 
 
-def _reason(finite_input: bool, label: int, flagged: bool, twin_label: int) -> Reason:
+def _reason(finite_input: bool, label: int, flagged: bool, twin_label: int, failed: list[bool]) -> Reason:
     if label == NO_LABEL:
         return Reason.NON_FINITE_OUTPUT if finite_input else Reason.NON_FINITE_INPUT
     if not flagged:
         return Reason.CLEAN
-    return Reason.HIGH_SCORE if twin_label == label else Reason.TWIN_DISAGREES
+    disagrees, _, is_unfamiliar = failed or (twin_label != label, True, False)
+    return Reason.UNFAMILIAR if is_unfamiliar else Reason.TWIN_DISAGREES if disagrees else Reason.HIGH_SCORE

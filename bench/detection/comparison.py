@@ -12,33 +12,39 @@ from bench.harness.cells import Cell, paper_cells
 from bench.harness.experiment import Experiment, Scorer, score_cells, usable
 from bench.harness.metrics import measure
 from bench.papers import baselines
-from builder.statistics import share
+from builder.statistics import share_of
 from sdk import Guard
 
-REFERENCE_VALUES = 2**25
 WRAP_IMAGES = 500
 
 
-def _scorer_of(guard: Guard) -> Scorer:
+def scorer_of(guard: Guard) -> Scorer:
     return lambda seen: guard.check(seen.pixels.numpy(), logits=seen.logits.numpy()).score
 
 
 def guard_results(experiment: Experiment, cells: Sequence[Cell]) -> dict[str, Any]:
     guard, benign = experiment.guard, experiment.benign("test")
-    scorer = _scorer_of(guard)
+    scorer = scorer_of(guard)
     found = {cell.name: experiment.examples("test", cell) for cell in cells}
-    clean, noisy = np.split(scorer(benign) > guard.threshold, 2)
-    flagged = np.concatenate([scorer(seen) > guard.threshold for seen in found.values()])
-    labels = experiment.split("test").labels()[: len(clean)].cpu()
-    right = (benign.logits.argmax(1).view(2, -1) == labels).float().mean(1).tolist()
+    benign_scores, attack_scores = scorer(benign), {name: scorer(seen) for name, seen in found.items() if len(seen)}
+    cell_scores = {
+        name: benign.scored(benign_scores, found[name], attack_scores[name]) for name in usable(experiment, cells)
+    }
+    (clean, noisy), (right, right_noisy) = np.split(benign_scores > guard.threshold, 2), np.split(benign.right, 2)
+    passed = [found[name].sources[scores <= guard.threshold] for name, scores in attack_scores.items()]
+    attacked = np.unique(np.concatenate([seen.sources for seen in found.values()]))
+    shipped = {
+        "right answers flagged": clean[right],
+        "clean images flagged": clean,
+        "right answers flagged under noise": noisy[right_noisy],
+        "noisy images flagged": noisy,
+        "attacked images on which any example passes": np.isin(attacked, np.concatenate(passed)),
+    }
     return {
-        "methods": {"advguard": measure(score_cells(scorer, benign, usable(experiment, cells)))},
+        "methods": {"advguard": measure(cell_scores)},
         "success": {name: [len(seen), seen.attempts] for name, seen in found.items()},
-        "accuracy": dict(zip(("clean", "noisy"), right, strict=True)),
-        "shipped_threshold": {
-            name: asdict(share(flags.sum(), len(flags)))
-            for name, flags in (("clean flagged", clean), ("noisy flagged", noisy), ("attacks flagged", flagged))
-        },
+        "accuracy": {"clean": float(right.mean()), "noisy": float(right_noisy.mean())},
+        "shipped_threshold": {name: asdict(share_of(flags)) for name, flags in shipped.items()},
     }
 
 
@@ -46,13 +52,11 @@ def baseline_results(experiment: Experiment, cells: Sequence[Cell]) -> dict[str,
     """STD, LID and Mahalanobis are fitted for each cell on the holdout, as in the papers: they know the attack."""
     benign, attacks, held_benign = experiment.benign("test"), usable(experiment, cells), experiment.benign("holdout")
     held = {cell.name: experiment.examples("holdout", cell) for cell in cells if cell.name in attacks}
-    train = experiment.split("train")[
-        : min(REFERENCE_VALUES // benign.pixels[0].numel(), experiment.benign_count or 10**9)
-    ]
-    reference, labels = experiment.observe(torch.from_numpy(train.pixels())), train.labels().cpu()
+    reference = experiment.reference
+    labels = reference.labels
 
     wrapped = Guard.wrap(experiment.classifier, experiment.split("holdout")[:WRAP_IMAGES].pixels())
-    methods = {"Guard.wrap": score_cells(_scorer_of(wrapped), benign, attacks)}
+    methods = {"Guard.wrap": score_cells(scorer_of(wrapped), benign, attacks)}
     methods["ED"] = score_cells(baselines.energy_detector, benign, attacks)
     for method, features in (
         ("STD", baselines.soft_threshold),
@@ -65,9 +69,12 @@ def baseline_results(experiment: Experiment, cells: Sequence[Cell]) -> dict[str,
             # A cell with no success on the holdout borrows the other cells' examples.
             learned = [held[name]] if len(held[name]) else filter(len, held.values())
             scorer = baselines.fit_scorer(held_rows, np.concatenate([features(one) for one in learned]))
-            methods[method][name] = scorer(test_rows), scorer(features(seen))
+            methods[method][name] = benign.scored(scorer(test_rows), seen, scorer(features(seen)))
             if (method, name, experiment.dataset) == ("Mahalanobis", "CW global", "cifar10"):  # the unseen-attack table
-                rows = {other: (scorer(test_rows), scorer(features(found))) for other, found in attacks.items()}
+                rows = {
+                    other: benign.scored(scorer(test_rows), found, scorer(features(found)))
+                    for other, found in attacks.items()
+                }
                 methods["Mahalanobis, fitted on CW"] = rows
 
     for method, peer in peers.pytorch_ood(reference.layers[-1], labels).items():

@@ -5,13 +5,13 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from bench.detection import comparison, plots, tables, variations
-from bench.harness.cells import family_cells, paper_cells, size_cells
+from bench.detection import comparison, plots, tables, unfamiliar, variations
+from bench.harness.cells import other_cells, paper_cells, size_cells
 from bench.harness.experiment import Experiment
 from bench.machine import describe_machine
 from bench.papers import fed, keyed_twin
 from sdk import GuardError
-from sdk.backends.torchscript import resolve_device
+from sdk.backends.torch import resolve_device
 
 
 def detection(
@@ -25,6 +25,7 @@ def detection(
     fed_epochs: float,
     fed_per_cell: bool,
     ablation_share: float,
+    unrelated: Sequence[Path],
     key_file: Path | None,
     cache: Path,
     out: Path,
@@ -41,11 +42,10 @@ def detection(
     )
 
     def by_size() -> dict[str, Any]:
-        extra = [cell for cell in family_cells(experiment.dataset) if cell.name not in {c.name for c in cells}]
-        results = comparison.guard_results(experiment, sizes + extra)
-        results["methods"] |= comparison.baseline_results(experiment, sizes + extra)["methods"]
+        results = comparison.guard_results(experiment, sizes)
+        results["methods"] |= comparison.baseline_results(experiment, sizes)["methods"]
         if is_sar:
-            results["methods"] |= fed.fed_results(experiment, sizes + extra, fed_epochs, fed_per_cell, False)["methods"]
+            results["methods"] |= fed.fed_results(experiment, sizes, fed_epochs, fed_per_cell, False)["methods"]
         return results
 
     available: dict[str, Callable[[], dict[str, Any]]] = {
@@ -54,6 +54,8 @@ def detection(
         "fed": lambda: fed.fed_results(experiment, cells, fed_epochs, fed_per_cell, True),
         "lambda": lambda: fed.weight_sweep(experiment, fed_epochs),
         "sizes": by_size,
+        "others": lambda: comparison.guard_results(experiment, other_cells(experiment.dataset)),
+        "unfamiliar": lambda: unfamiliar.unfamiliar_results(experiment, unrelated),
         "unseen": lambda: variations.unseen_results(experiment),
         "ablation": lambda: variations.ablation_results(experiment, ablation_share),
         "twin-paper": lambda: keyed_twin.twin_paper_results(experiment, ablation_share),
@@ -71,7 +73,8 @@ def detection(
         scale |= {"--fed-epochs": fed_epochs} if is_sar and part in ("fed", "lambda", "sizes") else {}
         scale |= {"--ablation-share": ablation_share} if part in ("ablation", "twin-paper") else {}
         flags = (
-            " ".join(f"{flag} {value:g}" for flag, value in scale.items() if value) + " --fed-per-cell" * fed_per_cell
+            " ".join(f"{flag} {value:g}" for flag, value in scale.items() if value is not None)
+            + " --fed-per-cell" * fed_per_cell
         )
         results[part] = available[part]() | {"flags": flags, "machine": describe_machine(str(experiment.device))}
         path.write_text(json.dumps(results))

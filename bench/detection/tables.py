@@ -9,7 +9,9 @@ from builder.statistics import Share
 Methods = dict[str, dict[str, Any]]
 
 TITLES = {
-    "sizes": "Other budgets and other attacks",
+    "sizes": "Other budgets",
+    "others": "Other attacks",
+    "unfamiliar": "Images of no class",
     "unseen": "Families that the pack never saw",
     "ablation": "Ablation",
     "lambda": "FED's weight, on FGSM",
@@ -27,7 +29,8 @@ def render(network: str, results: dict[str, Any], figures: Sequence[str]) -> str
     blocks = [
         f"# Detection: {network}",
         f"Written by `python -m bench detection {network}` on {machines}. Shares are percentages, with 95% intervals "
-        "in brackets. The method is in [benchmarks](../benchmarks.md).",
+        "in brackets. False alarms are of the classifier's right answers, except in the columns for all images. "
+        "The method is in [benchmarks](../benchmarks.md).",
         table(["Part", "Flags"], [[name, f"`{part['flags']}`"] for name, part in results.items()]),
     ]
     main = {
@@ -44,8 +47,9 @@ def render(network: str, results: dict[str, Any], figures: Sequence[str]) -> str
             continue
         methods = results[name]["methods"]
         blocks += [f"## {title}", _means(methods, {})]
-        if name == "sizes":
+        if name in ("sizes", "others", "unfamiliar"):
             blocks += ["Caught at 5% false alarms:", _cells(methods, _caught, results[name], network)]
+            blocks += [_shipped(results[name])] if name == "unfamiliar" else []
         if name == "twin-paper" or (name == "unseen" and network.startswith("cifar")):
             blocks += ["AUROC:", _cells(methods, _auroc)]
         if name == "twin-paper":
@@ -81,15 +85,18 @@ def _means(methods: Methods, paper: dict[str, tuple[float, float]]) -> str:
     extras = [
         k for k in ("accuracy", "twin_accuracy", "twin_accuracy_under_pgd") if any(k in m for m in methods.values())
     ]
-    header = ["Mean over cells", "Caught at 5%", "Worst cell", "Caught at 1%", "AUROC"]
+    header = ["Mean over cells", "Examples", "Caught at 5%", "Worst cell", "Caught at 1%", "AUROC"]
+    header += ["All images: caught at 5%", "At 1%", "AUROC"]
     header += [key.replace("_", " ").capitalize().replace("pgd", "PGD") for key in extras]
     header += ["Published: caught at 5%", "Published: AUROC"] * bool(paper)
     rows = []
     for name, method in methods.items():
         if method["cells"]:
             low, high = map(_percent, method["caught_5_interval"])
-            row = [name, f"{_percent(method['caught_5'])} ({low}-{high})", _percent(method["worst_cell"])]
-            row += [_percent(method["caught_1"]), f"{method['auroc']:.4f}", *(_percent(method.get(k)) for k in extras)]
+            row = [name, method["examples"], f"{_percent(method['caught_5'])} ({low}-{high})"]
+            row += [_percent(method["worst_cell"]), _percent(method["caught_1"]), f"{method['auroc']:.4f}"]
+            row += [_percent(method["caught_5_all"]), _percent(method["caught_1_all"]), f"{method['auroc_all']:.4f}"]
+            row += [_percent(method.get(key)) for key in extras]
             auroc, caught = paper.get(name, (None, None))
             rows.append(row + [_percent(caught), _fixed(auroc)] * bool(paper))
     return table(header, rows)
@@ -102,7 +109,7 @@ def _cells(
     network: str = "",
 ) -> str:
     """With `guard`, also each attack's success. Intervals are shown for the first method; the JSON has them all."""
-    success, paper = guard["success"] if guard else {}, published.SUCCESS.get(network, {})
+    success, paper = guard.get("success", {}) if guard else {}, published.SUCCESS.get(network, {})
     rows = []
     for cell in dict.fromkeys([*success, *(cell for method in methods.values() for cell in method["cells"])]):
         row = [cell]
@@ -113,13 +120,17 @@ def _cells(
     return table(["Cell", *["Attacks that succeed"] * bool(success), *methods], rows)
 
 
+def _shipped(part: dict[str, Any]) -> str:
+    shares = (f"{name}, {Share(**values).counted}" for name, values in part["shipped_threshold"].items())
+    return f"At the bundle's own threshold: {'; '.join(shares)}."
+
+
 def _notes(results: dict[str, Any]) -> list[str]:
     notes = []
     if guard := results.get("guard"):
         clean, noisy = guard["accuracy"].values()
-        shipped = "; ".join(f"{name} {Share(**values)}" for name, values in guard["shipped_threshold"].items())
         notes.append(f"The classifier is {clean:.1%} accurate on clean images and {noisy:.1%} on noisy ones.")
-        notes.append(f"At the bundle's own threshold, counting every cell: {shipped}.")
+        notes.append(_shipped(guard))
     if "fed" in results:
         notes.append(f"FED changes {results['fed']['labels_changed']:.1%} of the clean test labels, on average.")
     return [" ".join(notes)] if notes else []

@@ -1,29 +1,39 @@
 """The attacks of the detection benchmark. A cell is one attack in one region."""
 
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from builder import attacks
+from builder.attacks import ATTACKS, Attack, Kind
 
 EPS = 8 / 255
 REGIONS = ("global", "R1", "R2", "R3")
+SAR_ATTACKS = ("FGSM", "BIM", "CW", "DeepFool")
 
 
 @dataclass(frozen=True)
 class Cell:
     attack_name: str
-    family: str
-    attack: attacks.Attack
     region: str = "global"
+    settings: Mapping[str, Any] = field(default_factory=dict, hash=False)  # where they differ from the table's
+    eps: float = EPS
     targeted: bool = False
     cheap: bool = False  # a few gradients an image, so it gets more images
 
     @property
+    def kind(self) -> Kind:
+        return ATTACKS[self.attack_name]
+
+    @property
+    def attack(self) -> Attack:
+        return self.kind.at(self.eps, **self.settings)
+
+    @property
     def name(self) -> str:
-        return f"{self.attack_name} {self.region}"
+        return f"{self.attack_name}{f' {255 * self.eps:.0f}/255' * (self.eps != EPS)} {self.region}"
 
 
 def region_mask(labels: Tensor | None, region: str) -> Tensor | None:
@@ -42,37 +52,21 @@ def region_mask(labels: Tensor | None, region: str) -> Tensor | None:
 def paper_cells(dataset: str) -> list[Cell]:
     """Each paper's attacks, with its settings."""
     if dataset == "mstar":
-        return [
-            Cell(name, family, attack, region, cheap=family == "dense")
-            for name, family, attack in (
-                ("FGSM", "dense", partial(attacks.fgsm, eps=EPS)),
-                ("BIM", "dense", partial(attacks.bim, eps=EPS, steps=4)),
-                ("CW", "minimal", partial(attacks.carlini_wagner, steps=30)),
-                ("DeepFool", "minimal", partial(attacks.deepfool, steps=30)),
-            )
-            for region in REGIONS
-        ]
+        return [Cell(name, region, cheap=name in ("FGSM", "BIM")) for name in SAR_ATTACKS for region in REGIONS]
     return [
-        Cell("FGSM", "dense", partial(attacks.fgsm, eps=EPS), targeted=True, cheap=True),
-        Cell("PGD", "dense", partial(attacks.pgd, eps=EPS, steps=20), targeted=True),
-        Cell("CW", "minimal", partial(attacks.carlini_wagner, steps=50, searches=2, constant=0.1), targeted=True),
-        Cell("JSMA", "sparse", attacks.jsma, targeted=True),
+        Cell("FGSM", targeted=True, cheap=True),
+        Cell("PGD", settings={"steps": 20}, targeted=True),
+        Cell("CW", settings={"steps": 50, "searches": 2, "constant": 0.1}, targeted=True),
+        Cell("JSMA", settings={"steps": 160}, targeted=True),
     ]
 
 
-def family_cells(dataset: str) -> list[Cell]:
-    """The paper's cells, and one more for each family that they lack."""
-    patch = Cell("Patch", "patch", partial(attacks.patch, steps=10))
-    sparse = Cell("JSMA", "sparse", partial(attacks.jsma, steps=24))
-    return [*paper_cells(dataset), *[sparse] * (dataset == "mstar"), patch]
+def other_cells(dataset: str) -> list[Cell]:
+    """What the papers lack: a patch and, on radar chips, sparse changes and scatterers."""
+    return [Cell("patch"), *[Cell("JSMA"), Cell("scatterers", "R2")] * (dataset == "mstar")]
 
 
 def size_cells(dataset: str) -> list[Cell]:
     """Budgets from 1/255 to 16/255, and the SAR paper's larger ones in R3."""
-    cells = [
-        Cell(f"{name} {size}/255", "dense", partial(attack, eps=size / 255), cheap=name == "FGSM")
-        for name, attack in (("FGSM", attacks.fgsm), ("BIM", attacks.bim))
-        for size in (1, 2, 4, 16)
-    ]
-    in_target = [Cell(f"FGSM {s}/255", "dense", partial(attacks.fgsm, eps=s / 255), "R3", cheap=True) for s in (16, 32)]
-    return cells + in_target * (dataset == "mstar")
+    cells = [Cell(name, eps=size / 255, cheap=name == "FGSM") for name in ("FGSM", "BIM") for size in (1, 2, 4, 16)]
+    return cells + [Cell("FGSM", "R3", eps=size / 255, cheap=True) for size in (16, 32)] * (dataset == "mstar")

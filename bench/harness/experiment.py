@@ -1,6 +1,7 @@
 """One classifier with its data, its default bundle and its cached examples."""
 
 import hashlib
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -15,23 +16,21 @@ import builder
 from bench import networks
 from bench.harness.cells import EPS, Cell, region_mask
 from bench.harness.metrics import Scores
-from builder.attacks import Goal, run_attack
-from builder.attacks.goal import other_classes
-from builder.commands.pack import prepare
+from builder.attacks import Goal, other_classes, run_attack
+from builder.commands import pack
 from builder.compute import batch_size, predict
-from builder.images import augment, image_set
-from builder.images.sources import open_source
-from builder.learning.recipe import Recipe
-from builder.learning.stages import Stages
-from builder.options import Options
+from builder.images import ImageSet, augment, decode_labelled, open_source
+from builder.learning import Recipe, Stages
+from builder.options import EFFORTS, Options
 from builder.progress import note
-from builder.subject.classifier import ChannelsLast, Classifier
+from builder.subject import ChannelsLast, Classifier
 from sdk import Guard, files
 from sdk.contract import Contract
 
 CONTRACTS = {"mstar": Contract(1, 128, 128, "crop"), "cifar10": Contract(3, 32, 32)}
 NORMALISATIONS = {"mstar": ((0.0,), (1.0,)), "cifar10": ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))}
 CHEAP_FACTOR = 3
+REFERENCE_VALUES = 2**25
 LOWEST_SUCCESS = 0.1  # as in the SAR paper, rarer attacks have too few examples for a cell
 
 
@@ -42,10 +41,20 @@ class Seen:
     pixels: Tensor  # uint8
     logits: Tensor
     layers: list[Tensor]
+    sources: np.ndarray  # for each, the row in its split that it was made from
+    labels: Tensor  # the true ones
     attempts: int = 0  # for examples: the correctly classified images that were attacked
 
     def __len__(self) -> int:
         return len(self.pixels)
+
+    @property
+    def right(self) -> np.ndarray:
+        return (self.logits.argmax(1) == self.labels).numpy()
+
+    def scored(self, benign_scores: np.ndarray, attacks: "Seen", attack_scores: np.ndarray) -> Scores:
+        """These benign images against those examples."""
+        return Scores(benign_scores, attack_scores, self.right, self.sources, attacks.sources)
 
 
 @dataclass
@@ -59,7 +68,7 @@ class Experiment:
     key_file: Path | None
     cache: Path
     device: torch.device
-    _sets: dict[str, image_set.ImageSet] = field(default_factory=dict)
+    _sets: dict[str, ImageSet] = field(default_factory=dict)
 
     @property
     def dataset(self) -> str:
@@ -84,33 +93,44 @@ class Experiment:
 
         classifier = fresh()
         if self.weights is None:
-            classifier.load_state_dict(self.stages.run(self.network, self.train_epochs, train))
+            classifier.load_state_dict(
+                self.stages.run(self.network, (self.train_epochs, self.split("train").fingerprint()), train)
+            )
         return classifier.requires_grad_(False)
 
     @cached_property
     def fingerprint(self) -> str:
-        return self.classifier.fingerprint()
+        return self.classifier.fingerprint(CONTRACTS[self.dataset].shape)
 
-    def split(self, name: str) -> image_set.ImageSet:
+    def split(self, name: str) -> ImageSet:
         """In a fixed random order, so that the first images are a fair sample."""
         if name not in self._sets:
-            labelled = image_set.decode_labelled(open_source(self._path(name)), CONTRACTS[self.dataset], self.device)
+            labelled = decode_labelled(open_source(self._path(name)), CONTRACTS[self.dataset], self.device)
             self._sets[name] = labelled[np.random.default_rng(0).permutation(len(labelled))]
         return self._sets[name]
 
     @cached_property
     def guard(self) -> Guard:
         """What `pack` makes by default. Reduced precisions are skipped, as they do not change fp32."""
-        bundle = self.cache / f"{self.network}-{self.fingerprint[:8]}"
+        key = self.stages.random_key() if self.key_file is None else self.key_file.read_bytes()
+        data = [self.split(name).fingerprint() for name in ("train", "holdout")]
+        bundle = self.cache / self.stages.name_for(self.network, (self.fingerprint, data, key, EFFORTS["default"]))
         if not bundle.exists():
             paths: dict[str, Any] = {name: self._path(name) for name in ("train", "holdout")}
             note(str(builder.pack(self.classifier.network, out=bundle, precisions=(), **paths, **self._settings)))
-        return Guard.load(bundle, self.device)
+        return Guard.load(bundle, self.device, threads=torch.get_num_threads())
 
     @cached_property
     def recipe(self) -> Recipe:
         paths = self._path("train"), self._path("holdout")
-        return prepare(self.classifier.network, *paths, Options(**self._settings), self.stages)[0]
+        return pack.prepare(self.classifier.network, *paths, Options(**self._settings), self.stages)[0]
+
+    @cached_property
+    def reference(self) -> Seen:
+        """The training images that the methods on the classifier's features compare with."""
+        train = self.split("train")
+        train = train[: min(REFERENCE_VALUES // math.prod(train.contract.shape), self.benign_count or len(train))]
+        return self.observe(torch.from_numpy(train.pixels()), np.arange(len(train)), "train")
 
     def benign(self, split: str) -> Seen:
         """Every clean image, misclassified ones too, then each again with Gaussian noise of the attacks' size."""
@@ -120,39 +140,45 @@ class Experiment:
             clean = images.images()
             return {"pixels": to_bytes(torch.cat([clean, augment.add_noise(clean, EPS)]))}
 
-        return self.observe(self.stages.run("benign", images.fingerprint(), make)["pixels"])
+        pixels = self.stages.run("benign", (images.fingerprint(), EPS), make)["pixels"]
+        return self.observe(pixels, np.tile(np.arange(len(images)), 2), split)
 
     def examples(self, split: str, cell: Cell, count: int | None = None) -> Seen:
         """The attacks that turn a right label wrong after 8-bit rounding. The holdout gets a third as many tries."""
         count = count or (self.images if split == "test" else max(self.images // 3, 12))
         images = self.split(split)[: count * (CHEAP_FACTOR if cell.cheap else 1)]
 
+        masks = region_mask(self._regions(images), cell.region)
+
         def attack() -> dict[str, Tensor]:
             note(f"Attacking {len(images)} {split} images: {cell.name}")
             model = ChannelsLast(self.classifier, images[:2].images())
-            right = images[(predict(model, images.images()).argmax(1) == images.labels()).cpu().numpy()]
-            aims = other_classes(right.labels(), 10) if cell.targeted else right.labels()
-            goal = Goal(aims, cell.targeted, region_mask(self._regions(right), cell.region))
-            found, logits = run_attack(cell.attack, model, right.images(), goal)
-            fooled = logits.argmax(1) != right.labels()
-            attempts = torch.tensor(len(right))
-            return {"pixels": to_bytes(found[fooled]), "labels": right.labels()[fooled], "attempts": attempts}
+            rows = (predict(model, images.images()).argmax(1) == images.labels()).nonzero()[:, 0]
+            labels = images.labels()[rows]
+            aims = other_classes(labels, 10) if cell.targeted else labels
+            goal = Goal(aims, cell.targeted, None if masks is None else masks[rows])
+            found, logits = run_attack(cell.attack, model, images.images()[rows], goal)
+            fooled = logits.argmax(1) != labels
+            return {"pixels": to_bytes(found[fooled]), "rows": rows[fooled], "attempts": torch.tensor(len(rows))}
 
-        made = self.stages.run("examples", (self.fingerprint, images.fingerprint(), cell.name), attack)
-        seen = self.observe(made["pixels"])
-        wrong = seen.logits.argmax(1) != made["labels"]  # on a GPU, a near tie can turn back in another batch
-        return Seen(seen.pixels[wrong], seen.logits[wrong], [one[wrong] for one in seen.layers], int(made["attempts"]))
+        inputs = self.fingerprint, images.fingerprint(), cell, cell.kind.settings, masks is None or _digest(masks)
+        made = self.stages.run("examples", inputs, attack)
+        seen = self.observe(made["pixels"], made["rows"].numpy(), split)
+        wrong = ~seen.right  # on a GPU, a near tie can turn back in another batch
+        layers, attempts = [layer[wrong] for layer in seen.layers], int(made["attempts"])
+        return Seen(seen.pixels[wrong], seen.logits[wrong], layers, seen.sources[wrong], seen.labels[wrong], attempts)
 
-    def observe(self, pixels: Tensor) -> Seen:
+    def observe(self, pixels: Tensor, sources: np.ndarray, split: str = "test") -> Seen:
         def run() -> dict[str, Tensor]:
             batches = (batch.to(self.device) / 255 for batch in pixels.split(batch_size(pixels)))
             parts = [networks.logits_and_layers(self.classifier, batch) for batch in batches]
             return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
 
+        labels = torch.from_numpy(self.split(split).classes[sources])
         if not len(pixels):
-            return Seen(pixels, torch.empty(0, 10), [])
-        made = self.stages.run("outputs", (self.fingerprint, hashlib.sha256(pixels.numpy().data).hexdigest()), run)
-        return Seen(pixels, made.pop("logits"), [made[name] for name in sorted(made)])
+            return Seen(pixels, torch.empty(0, 10), [], sources, labels)
+        made = self.stages.run("outputs", (self.fingerprint, _digest(pixels)), run)
+        return Seen(pixels, made.pop("logits"), [made[name] for name in sorted(made)], sources, labels)
 
     def with_classifier(self, classifier: Classifier) -> "Experiment":
         other = replace(self)
@@ -169,7 +195,7 @@ class Experiment:
     def _path(self, split: str) -> Path:
         return self.folder / split if (self.folder / split).is_dir() else self.folder / f"{split}.npz"
 
-    def _regions(self, images: image_set.ImageSet) -> Tensor | None:
+    def _regions(self, images: ImageSet) -> Tensor | None:
         if self.dataset != "mstar":
             return None
         paths = [(self.folder / "regions" / name).with_suffix(".png") for name in images.names]
@@ -190,4 +216,8 @@ def usable(experiment: Experiment, cells: Sequence[Cell]) -> dict[str, Seen]:
 
 def score_cells(scorer: Scorer, benign: Seen, attacks: dict[str, Seen]) -> dict[str, Scores]:
     benign_scores = scorer(benign)
-    return {name: (benign_scores, scorer(seen)) for name, seen in attacks.items()}
+    return {name: benign.scored(benign_scores, seen, scorer(seen)) for name, seen in attacks.items()}
+
+
+def _digest(values: Tensor) -> str:
+    return hashlib.sha256(values.contiguous().numpy(force=True).data).hexdigest()

@@ -10,8 +10,8 @@ from bench.harness.cells import EPS
 from bench.harness.experiment import Experiment, Seen
 from builder.attacks import Goal, pgd, run_attack
 from builder.compute import predict, seeded
-from builder.learning.recipe import Recipe
-from builder.networks.twin import Twin
+from builder.learning import Recipe
+from builder.networks import Twin
 
 ROBUSTNESS_IMAGES = 250
 
@@ -30,7 +30,7 @@ def logits_of(experiment: Experiment, network: nn.Module, seen: Seen) -> Tensor:
 
 def twin_accuracy(experiment: Experiment, twin: Twin, attack: bool = True) -> dict[str, float]:
     test = experiment.split("test")
-    results = {"twin_accuracy": float((predict(twin, test.images()).argmax(1) == test.labels()).float().mean())}
+    results = {"twin_accuracy": float((predict(twin.trunk, test.images()).argmax(1) == test.labels()).float().mean())}
     if attack:
         few = test[:ROBUSTNESS_IMAGES]
         with seeded(0):

@@ -13,8 +13,9 @@ from bench.harness.cells import Cell, paper_cells
 from bench.harness.experiment import Experiment, score_cells, usable
 from bench.harness.metrics import Scores, measure
 from bench.papers.baselines import energy_detector
+from builder.attacks import PAPER_WEIGHT
 from builder.learning import fed
-from builder.subject.classifier import ChannelsLast
+from builder.subject import ChannelsLast
 from sdk.scoring import energy
 
 PAPER_EPOCHS, PAPER_RATE = 30, 1e-6
@@ -24,7 +25,7 @@ WEIGHTS = (0.0, 0.02, 0.1, 1.0)
 SWEEP_BENIGN = 250
 
 
-def tuned(experiment: Experiment, cells: Sequence[Cell], epochs: float, weight: float = fed.PAPER_WEIGHT) -> Experiment:
+def tuned(experiment: Experiment, cells: Sequence[Cell], epochs: float, weight: float = PAPER_WEIGHT) -> Experiment:
     """The same experiment with a tuned copy of the classifier."""
     holdout = experiment.split("holdout")[:MOST_PER_EPOCH]
     found = [experiment.examples("holdout", cell) for cell in cells]
@@ -45,7 +46,7 @@ def tuned(experiment: Experiment, cells: Sequence[Cell], epochs: float, weight: 
         fed.tune_energy(ChannelsLast(classifier, holdout[:2].images()), next_batch, optimiser, steps, weight, bounds)
         return classifier.state_dict()
 
-    inputs = experiment.fingerprint, [cell.name for cell in cells], len(pixels), epochs, weight, fed.GAP
+    inputs = experiment.fingerprint, list(cells), len(pixels), epochs, weight, holdout.fingerprint(), PAPER_RATE, BATCH
     classifier.load_state_dict(experiment.stages.run("paper-fed", inputs, tune))
     return experiment.with_classifier(classifier)
 
@@ -59,7 +60,7 @@ def fed_results(
     renewed: dict[str, Scores] = {}
     groups: dict[tuple[Cell, ...], list[Cell]] = defaultdict(list)  # by the cells that their FED learns from
     for cell in cells:
-        relatives = tuple(one for one in papers if cell.attack_name.startswith(one.attack_name))
+        relatives = tuple(one for one in papers if cell.attack_name == one.attack_name)
         if cell.name in attacks and relatives:
             groups[(cell,) if per_cell else relatives].append(cell)
     changed = []
@@ -68,9 +69,10 @@ def fed_results(
         benign = after.benign("test")
         changed.append((before.logits.argmax(1) != benign.logits.argmax(1)).chunk(2)[0])
         for cell in group:
-            stale[cell.name] = energy_detector(benign), energy_detector(after.observe(attacks[cell.name].pixels))
+            old = attacks[cell.name]
+            stale |= score_cells(energy_detector, benign, {cell.name: after.observe(old.pixels, old.sources)})
             if fresh and len(seen := after.examples("test", cell, max(experiment.images // 3, 12))):
-                renewed[cell.name] = energy_detector(benign), energy_detector(seen)
+                renewed |= score_cells(energy_detector, benign, {cell.name: seen})
     untuned = score_cells(energy_detector, before, attacks)
     panels = {"Before FED": untuned, "FED, stale attacks": stale} | ({"FED, fresh attacks": renewed} if fresh else {})
     return {
@@ -86,17 +88,15 @@ def weight_sweep(experiment: Experiment, epochs: float) -> dict[str, Any]:
     for weight in WEIGHTS:
         after = tuned(experiment, [cell], epochs, weight)
         after.benign_count = SWEEP_BENIGN
-        benign, seen = after.benign("test"), after.observe(experiment.examples("test", cell).pixels)
-        labels = after.split("test")[:SWEEP_BENIGN].labels().cpu()
-        rows[f"lambda {weight:g}"] = measure({cell.name: (energy_detector(benign), energy_detector(seen))}) | {
-            "accuracy": float((benign.logits[: len(labels)].argmax(1) == labels).float().mean())
-        }
+        benign, old = after.benign("test"), experiment.examples("test", cell)
+        scores = score_cells(energy_detector, benign, {cell.name: after.observe(old.pixels, old.sources)})
+        rows[f"lambda {weight:g}"] = measure(scores) | {"accuracy": float(np.split(benign.right, 2)[0].mean())}
     return {"methods": rows}
 
 
 def _histogram_data(cells: dict[str, Scores]) -> dict[str, list[float]]:
     """Each attack has its own FED, so energies are given from the median of its benign images."""
     shown = {name: scores for name, scores in cells.items() if name.endswith("global")}
-    sets = {"benign": np.concatenate([benign - np.median(benign) for benign, _ in shown.values()])}
-    sets |= {name: attacks - np.median(benign) for name, (benign, attacks) in shown.items()}
+    sets = {"benign": np.concatenate([benign - np.median(benign) for benign, *_ in shown.values()])}
+    sets |= {name: attacks - np.median(benign) for name, (benign, attacks, *_) in shown.items()}
     return {name: values[:: len(values) // 500 + 1].tolist() for name, values in sets.items()}

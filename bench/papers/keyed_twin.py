@@ -17,14 +17,14 @@ from bench.papers.baselines import fit_scorer
 def twin_paper_results(experiment: Experiment, share: float) -> dict[str, Any]:
     """A keyed twin without hardening, and for each attack a detector on the two logit vectors."""
     cells, methods = paper_cells(experiment.dataset), {}
-    attacks = usable(experiment, cells)
+    attacks, test = usable(experiment, cells), experiment.benign("test")
     for transform in ("shuffle", "flip", "ffx"):
         twin = varied_recipe(experiment, share, transform=transform, harden=False, fed="none").twin()[0]
 
         def rows(seen: Seen, trunk: nn.Module = twin.trunk) -> np.ndarray:
             return torch.cat([seen.logits, logits_of(experiment, trunk, seen)], 1).numpy()
 
-        held_benign, benign = rows(experiment.benign("holdout"))[::4], rows(experiment.benign("test"))
+        held_benign, benign = rows(experiment.benign("holdout"))[::4], rows(test)
         scorers = {
             cell.name: fit_scorer(held_benign, rows(held), SVC(C=10, class_weight="balanced"))
             for cell in cells
@@ -32,6 +32,9 @@ def twin_paper_results(experiment: Experiment, share: float) -> dict[str, Any]:
         }
         on_cw = dict.fromkeys(scorers, scorers["CW global"])
         for label, chosen in ((transform, scorers), (f"{transform}, fitted on CW", on_cw)):
-            scores = {name: (scorer(benign), scorer(rows(attacks[name]))) for name, scorer in chosen.items()}
+            scores = {
+                name: test.scored(scorer(benign), attacks[name], scorer(rows(attacks[name])))
+                for name, scorer in chosen.items()
+            }
             methods[label] = measure(scores) | twin_accuracy(experiment, twin, attack=False)
     return {"methods": methods}

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from sdk import Guard, GuardError, backends
-from sdk.bundle import Bundle
+from sdk.bundle import WEIGHTS, Bundle
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Contender:
 
 def guards(bundle: Bundle, device: str, names: Sequence[str] | None) -> Iterator[Contender]:
     """Each backend and precision, followed by the bare classifier run the same way."""
-    for name in names or backends.LIBRARIES:
+    for name in names or backends.usable(bundle, backends.Runtime(device=device)):
         for precision in backends.PRECISIONS[name]:
             runtime = backends.Runtime(name, device, precision)
             if backends.obstacle(bundle, name, runtime) or (device == "cpu" and precision == "fp16"):
@@ -38,12 +38,12 @@ def guards(bundle: Bundle, device: str, names: Sequence[str] | None) -> Iterator
                 continue
             label = f"{name} {precision}"
             yield Contender(f"guard, {label}", partial(guard.check, channels_last=False), name, precision, True)
-            if name == "torchscript" and device != "cpu":
+            if backends.LIBRARIES[name] == "torch" and device != "cpu":
                 graphed = Guard.load(bundle.folder, device, name, precision, cuda_graphs=True)
                 yield Contender(
                     f"guard, {label}, CUDA graphs", partial(graphed.check, channels_last=False), name, precision, True
                 )
-            if name == "torchscript":
+            if backends.LIBRARIES[name] == "torch":
                 yield Contender(f"bare, {label}", _through_torch(guard._backend.classify, device), name, precision)  # type: ignore[attr-defined]
             elif importlib.util.find_spec("onnx"):
                 bare = backends.start(_ClassifierOnly(bundle.folder, bundle.manifest), name, runtime)
@@ -57,16 +57,18 @@ def guards(bundle: Bundle, device: str, names: Sequence[str] | None) -> Iterator
 
 def eager(bundle: Bundle, device: str, spec: str | None, weights: Path | None, peers: bool) -> Iterator[Contender]:
     """The user's unguarded model. Without its SPEC, the bundle's traced graph stands in, run op by op."""
-    from sdk.backends.torchscript import load_module
+    from sdk.backends.graphs import load_parts
 
-    model = load_module(bundle, device).classifier
+    model = load_parts(bundle, device).classifier
     if spec is None:
         yield Contender("bare, traced", _through_torch(model, device))
         return
-    from builder.subject.classifier import Classifier
-    from builder.subject.models import load_model
+    import safetensors.torch
 
-    statistics = (values.flatten().tolist() for values in (model.mean, model.std))
+    from builder.subject import Classifier, load_model
+
+    weights_file = safetensors.torch.load(bundle.read(WEIGHTS))
+    statistics = (weights_file[f"classifier.{name}"].flatten().tolist() for name in ("mean", "std"))
     model = Classifier(load_model(spec, weights).eval(), *statistics).to(device)
     yield Contender("bare, eager", _through_torch(model, device))
     if peers:
@@ -105,8 +107,10 @@ def _run_twin(guard: Guard, pixels: np.ndarray) -> object:
 def _through_torch(model: Callable[[Any], Any], device: str) -> Callable[[np.ndarray], object]:
     import torch
 
+    from sdk.backends.torch import unprofiled
+
     def call(pixels: np.ndarray) -> object:
-        with torch.no_grad(), torch.jit.optimized_execution(False):
+        with torch.no_grad(), unprofiled():
             return model(torch.from_numpy(pixels).to(device) / 255).cpu()
 
     return call

@@ -51,7 +51,7 @@ def latency(
     field = list(contenders.guards(opened, device, backends))
     if not field:
         raise GuardError(f"No installed backend runs this bundle on {device}.")
-    if sdk_backends.is_installed("torchscript"):
+    if sdk_backends.obstacle(opened, "torch", sdk_backends.Runtime()) is None:
         field = [*contenders.eager(opened, device, model, weights, peers), *field]
     else:
         field[:2] = field[1::-1]  # the first bare classifier is the baseline

@@ -1,6 +1,6 @@
 """Objectives for an attacker who holds a whole guard: its classifier, its twin and its fusion head."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -10,20 +10,30 @@ from torch.nn import functional as F
 from builder.attacks.apgd import Objective
 from builder.attacks.goal import margin
 from builder.compute import Model
+from sdk.backends.graphs import Parts
 from sdk.scoring import energy
 
 SAFETY = 1e-3  # backends differ by less than this, so a win by more holds on all of them
 ENOUGH_LEAD = 12.0  # a confident classifier looks benign; beyond this the budget is better spent on the twin
 FREE_MARGINS = (1.0, 4.0, 12.0, 30.0)
-FREE_LEVELS = (-20.0, 0.0, 20.0)
+FREE_LEVELS = (-20.0, -8.0, 0.0, 20.0)
+SHARPNESS = 2.0
 
 
 @dataclass(frozen=True)
 class WhiteBox:
     classifier: Model
-    twin: Model
-    fusion: Callable[[Tensor, Tensor], Tensor]
+    parts: Parts  # its twin and its fusion head
     threshold: float  # minus infinity makes every attack run to its end
+
+    def twin(self, images: Tensor) -> Tensor:
+        return self.parts.see(images)[0]
+
+    def score(self, logits: Tensor, seen: Sequence[Tensor]) -> Tensor:
+        """The guard's score. Its gradient is a soft maximum's, so that it lowers every test near the highest."""
+        _, score, *tests = self.parts.judge(logits, seen)
+        soft = (SHARPNESS * tests[0]).logsumexp(1) / SHARPNESS if tests else score
+        return score.detach() + (soft - soft.detach())
 
     def twin_margin(self, targets: Tensor) -> Objective:
         def objective(images: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
@@ -39,10 +49,10 @@ class WhiteBox:
         """
 
         def objective(images: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
-            twin_logits = self.twin(images)
-            chosen = F.one_hot(targets[rows], twin_logits.shape[1])
+            seen = self.parts.see(images)
+            chosen = F.one_hot(targets[rows], seen[0].shape[1])
             wishes = torch.cat([chosen * lead + level for lead in FREE_MARGINS for level in FREE_LEVELS])
-            scores = self.fusion(wishes, twin_logits.repeat(len(wishes) // len(images), 1))
+            scores = self.score(wishes, [torch.cat([part] * (len(wishes) // len(images))) for part in seen])
             value = -scores.view(-1, len(images)).amin(0)
             return value, torch.zeros_like(value, dtype=torch.bool)
 
@@ -66,13 +76,11 @@ class WhiteBox:
 
     def _joint(self, labels: Tensor, targets: Tensor, value: Callable[..., Tensor]) -> Objective:
         def objective(images: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
-            logits, twin_logits, aims = self.classifier(images), self.twin(images), targets[rows]
+            logits, seen, aims = self.classifier(images), self.parts.see(images), targets[rows]
             lead = margin(logits, aims)
-            won = (margin(logits, labels[rows]) < -SAFETY) & (
-                self.fusion(logits, twin_logits) < self.threshold - SAFETY
-            )
+            won = (margin(logits, labels[rows]) < -SAFETY) & (self.score(logits, seen) < self.threshold - SAFETY)
             # Until the target leads, the real score would pull the twin towards the true class.
             boost = F.one_hot(aims, logits.shape[1]) * torch.where(lead > 0, 0, 1 - lead).detach()[:, None]
-            return value(lead, self.fusion(logits + boost, twin_logits), twin_logits, aims), won
+            return value(lead, self.score(logits + boost, seen), seen[0], aims), won
 
         return objective

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from builder.attacks.goal import Goal, gradient, per_image
+from builder.attacks.goal import Best, Goal, gradient, per_image
 from builder.compute import batch_size
 
 # Given images and which rows of the batch they are: the value to raise, and where the attack has already won.
@@ -41,14 +41,15 @@ def apgd(
 def _ascend(
     objective: Objective, rows: Tensor, images: Tensor, goal: Goal, eps: float, steps: int, start: Tensor, stride: float
 ) -> tuple[Tensor, Tensor]:
-    low, high = (images - eps).clamp(min=0), (images + eps).clamp(max=1)
-    current = previous = best = start.clamp(low, high)
-    best_value = last_value = value_at_review = images.new_full((len(images),), -torch.inf)
-    size, rises = torch.full_like(best_value, min(stride * eps, LARGEST_STEP)), torch.zeros_like(best_value)
+    ball = goal.ball(images, eps)
+    current = previous = ball.project(start)
+    best = Best(current)
+    last_value = value_at_review = best.values
+    size, rises = torch.full_like(best.values, min(stride * eps, LARGEST_STEP)), torch.zeros_like(best.values)
     period, since_review = max(round(0.22 * steps), 1), 0
     for _ in range(steps):
-        value, slope = best_value.clone(), torch.zeros_like(images)
-        if not len(active := (best_value < torch.inf).nonzero()[:, 0]):
+        value, slope = best.values.clone(), torch.zeros_like(images)
+        if not len(active := (best.values < torch.inf).nonzero()[:, 0]):
             break
         for part in active.split(batch_size(images)):
             saved = goal[part].render(images[part], current[part]).requires_grad_()
@@ -56,16 +57,16 @@ def _ascend(
                 found, won = objective(saved, rows[part])
                 slope[part] = gradient(found, saved)
             value[part] = found.detach().masked_fill(won, torch.inf)
-        best = torch.where(per_image(value > best_value), current, best)
-        best_value, rises, last_value = torch.fmax(value, best_value), rises + (value > last_value), value
+        best.offer(current, value)
+        rises, last_value = rises + (value > last_value), value
 
-        plain = (current + per_image(size) * goal.confine(slope.nan_to_num().sign())).clamp(low, high)
+        plain = ball.step(current, slope.nan_to_num(), per_image(size))
         moved = current + (1 - MOMENTUM) * (plain - current) + MOMENTUM * (current - previous)
-        previous, current, since_review = current, moved.clamp(low, high), since_review + 1
+        previous, current, since_review = current, ball.project(moved), since_review + 1
         if since_review == period:
-            stalled = (rises < PROGRESS * period) | (best_value <= value_at_review)
+            stalled = (rises < PROGRESS * period) | (best.values <= value_at_review)
             size = torch.where(stalled, size / 2, size)
-            current, previous = (torch.where(per_image(stalled), best, kept) for kept in (current, previous))
-            value_at_review, rises, since_review = best_value, torch.zeros_like(rises), 0
+            current, previous = (torch.where(per_image(stalled), best.images, kept) for kept in (current, previous))
+            value_at_review, rises, since_review = best.values, torch.zeros_like(rises), 0
             period = max(period - round(0.03 * steps), round(0.06 * steps), 1)
-    return goal.render(images, best), best_value
+    return goal.render(images, best.images), best.values

@@ -8,12 +8,26 @@ import torch
 from torch import Tensor
 
 from builder.compute import Model, batch_size
+from builder.images.augment import round_to
 
 
 def margin(logits: Tensor, labels: Tensor) -> Tensor:
     """The logit of `labels` minus the best other logit."""
     index = labels[:, None]
     return logits.gather(1, index)[:, 0] - logits.scatter(1, index, -1e30).amax(1)
+
+
+@dataclass(frozen=True)
+class Ball:
+    low: Tensor
+    high: Tensor
+
+    def project(self, images: Tensor) -> Tensor:
+        return images.clamp(self.low, self.high)
+
+    def step(self, images: Tensor, slope: Tensor, size: float | Tensor) -> Tensor:
+        """The signed-gradient step of every L-infinity attack, and of hardening."""
+        return slope.sign().mul_(size).add_(images.detach()).clamp_(self.low, self.high)
 
 
 @dataclass(frozen=True)
@@ -43,6 +57,11 @@ class Goal:
         """The largest budget within `eps` that rounding cannot exceed."""
         return eps if self.levels is None else math.floor(eps * self.levels + 1e-6) / self.levels
 
+    def ball(self, images: Tensor, eps: float) -> "Ball":
+        """What the attacker may reach: within `eps` of each pixel, inside the mask, and a valid image."""
+        reach = self.confine(torch.full_like(images[:, :1, :1, :1], self.budget(eps)))
+        return Ball((images - reach).clamp_(min=0), (images + reach).clamp_(max=1))
+
     def render(self, images: Tensor, candidate: Tensor) -> Tensor:
         """`candidate` as it would be saved: clipped, rounded and masked. Gradients pass through the rounding."""
         saved = round_to(candidate.detach(), self.levels) + (candidate - candidate.detach())
@@ -50,11 +69,6 @@ class Goal:
 
 
 Attack = Callable[[Model, Tensor, Goal], Tensor]
-
-
-def round_to(images: Tensor, levels: int | None) -> Tensor:
-    images = images.clamp(0, 1)
-    return images if levels is None else (images * levels).round() / levels
 
 
 def gradient(values: Tensor, inputs: Tensor, keep_graph: bool = False) -> Tensor:
@@ -70,14 +84,30 @@ def other_classes(labels: Tensor, class_count: int) -> Tensor:
     return (labels + torch.randint_like(labels, 1, class_count)) % class_count
 
 
-def run_attack(attack: Attack, model: Model, images: Tensor, goal: Goal) -> tuple[Tensor, Tensor]:
-    """The examples as they would be saved, and the model's logits on them; `goal.lead` tells which succeeded."""
+def run_attack(
+    attack: Attack, model: Model, images: Tensor, goal: Goal, guide: Model | None = None
+) -> tuple[Tensor, Tensor]:
+    """The examples as they would be saved, and the model's logits on them; `goal.lead` tells which succeeded.
+
+    The attack follows `guide` if there is one: the model in a lower precision, for attacks that go well past a tie.
+    """
     examples, logits = [], []
     size = batch_size(images)
     for start in range(0, len(images), size):
         batch, part = images[start : start + size], goal[start : start + size]
         with torch.enable_grad():
-            examples.append(part.render(batch, attack(model, batch, part)).detach())
+            examples.append(part.render(batch, attack(guide or model, batch, part)).detach())
         with torch.no_grad():
             logits.append(model(examples[-1]))
     return torch.cat(examples), torch.cat(logits)
+
+
+class Best:
+    """Each image's best candidate so far."""
+
+    def __init__(self, images: Tensor) -> None:
+        self.images, self.values = images, images.new_full((len(images),), -torch.inf)
+
+    def offer(self, candidates: Tensor, values: Tensor) -> None:
+        self.images = torch.where(per_image(values > self.values), candidates.detach(), self.images)
+        self.values = torch.fmax(values.detach(), self.values)

@@ -6,13 +6,12 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-import numpy as np
 import torch
 from torch import nn
 
 from builder.images.image_set import ImageSet
 from builder.summary import Summary
-from sdk import Guard, GuardError, backends
+from sdk import Guard, GuardError, backends, parity
 from sdk.bundle import Bundle
 
 
@@ -22,15 +21,12 @@ def confirm(folder: Path, classifier: nn.Module, images: ImageSet) -> Summary:
     pixels, unit = sample.pixels(), sample.images().cpu()
     expected = classifier(unit).numpy()
     latency = {"bare classifier": _milliseconds(partial(classifier, unit[:1]))}
-    for backend in backends.LIBRARIES:
-        for precision in ("fp32", "int8"):
-            if backends.obstacle(bundle, backend, backends.Runtime(precision=precision)) is None:
-                check = partial(Guard.load(folder, "cpu", backend, precision).check, channels_last=False)
-                if precision == "fp32" and not np.allclose(
-                    check(pixels).logits, expected, 0, 0.01 * abs(expected).max()
-                ):
-                    raise GuardError(f"The finished bundle differs from the classifier on the {backend} backend.")
-                latency[f"{backend} {precision}"] = _milliseconds(partial(check, pixels[:1]))
+    for precision in ("fp32", "int8"):
+        for backend in backends.usable(bundle, backends.Runtime(precision=precision)):
+            check = partial(Guard.load(folder, "cpu", backend, precision).check, channels_last=False)
+            if precision == "fp32" and parity.excess(check(pixels).logits, expected, "export"):
+                raise GuardError(f"The finished bundle differs from the classifier on the {backend} backend.")
+            latency[f"{backend} {precision}"] = _milliseconds(partial(check, pixels[:1]))
     return Summary(bundle.manifest, latency)
 
 

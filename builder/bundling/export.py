@@ -1,28 +1,31 @@
-"""The guarded model as files: a weightless TorchScript graph, safetensors weights, and ONNX."""
+"""The guard's torch graphs. Neither holds weights: both take them from one safetensors file."""
 
 import contextlib
 import io
+import json
+import logging
 import warnings
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import onnx
 import safetensors.torch
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
-from torch.overrides import TorchFunctionMode
 
-from builder.networks.guarded import Detector, Guarded
-from sdk.backends.torchscript import set_tensor, using_jit
-from sdk.bundle import DETECTOR_ONNX, GRAPH, WEIGHTS, guard_onnx
+from sdk import backends
+from sdk.backends.graphs import WEIGHT_NAMES, Parts, set_tensor, using_jit
+from sdk.bundle import EXPORTED, TORCHSCRIPT, WEIGHTS
 from sdk.errors import GuardError
-from sdk.probes import OUTPUTS
 
-OPSET = 17
+Weights = dict[str, Tensor]
+
+TRACING_ADVICE = (
+    "Tracing fixes Python values, such as the batch size in len(x), and branches on data: use x.shape[0] and tensor "
+    "operations instead."
+)
+CHATTY_LOGGERS = ("torch.export", "torch.onnx", "onnxscript", "onnx_ir")
 
 
 @contextlib.contextmanager
@@ -37,89 +40,110 @@ def plain_attention() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _tracing() -> Iterator[None]:
-    """The tracer's warnings are guesses. The comparison with the eager model that follows the export is the test."""
+def tracing() -> Iterator[None]:
+    """The exporters' warnings are guesses. The comparison with the eager model that follows is the test."""
+    levels = {logger: logger.level for logger in map(logging.getLogger, CHATTY_LOGGERS)}
     with using_jit(), torch.no_grad():
         warnings.simplefilter("ignore")
-        yield
+        for logger in levels:
+            logger.setLevel(logging.ERROR)
+        try:
+            yield
+        finally:
+            for logger, level in levels.items():
+                logger.setLevel(level)
 
 
-class _PoolingAsProducts(TorchFunctionMode):
-    """The exporter refuses adaptive pooling to a size that does not divide the input, as in VGG on small images."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is not F.adaptive_avg_pool2d:
-            return func(*args, **kwargs or {})
-        maps, wanted = args
-        sides = [int(side) for side in maps.shape[-2:]]
-        sizes = [int(size or side) for size, side in zip(np.broadcast_to(wanted, 2), sides, strict=True)]
-        if sizes == [1, 1]:
-            return func(*args)
-        rows, columns = (torch.from_numpy(_averaging(side, size)) for side, size in zip(sides, sizes, strict=True))
-        return rows @ maps @ columns.T
+def is_scripted(module: nn.Module) -> bool:
+    return backends.is_installed("torchscript") and any(isinstance(m, torch.jit.ScriptModule) for m in module.modules())
 
 
-def _averaging(side: int, size: int) -> np.ndarray:
-    """size x side: each row averages one window of adaptive pooling."""
-    window, position = np.arange(size)[:, None], np.arange(side)
-    inside = (position >= window * side // size) & (position * size < (window + 1) * side)
-    return (inside / inside.sum(1, keepdims=True)).astype(np.float32)
-
-
-def trace(module: nn.Module, example: Tensor) -> torch.jit.ScriptModule:
-    """Traced, saved and reloaded, so that it shares nothing with `module`."""
-    saved = io.BytesIO()
+def require_traceable(classifier: nn.Module, example: Tensor) -> None:
+    """Fails before the training rather than after it."""
     try:
-        with _tracing():
-            torch.jit.save(torch.jit.trace(module, example, check_trace=False, strict=False), saved)
-            return torch.jit.load(io.BytesIO(saved.getvalue()))
-    except Exception as error:
-        raise GuardError(f"The classifier cannot be traced to TorchScript: {first_line(error)}") from error
+        if backends.is_installed("torchscript"):
+            _trace(classifier, example)
+        else:
+            _export(classifier, [example])
+    except Exception as error:  # the user's code may raise anything
+        raise GuardError(f"The classifier cannot be traced: {reason(error)}. {TRACING_ADVICE}") from error
 
 
-def write_torchscript(guarded: Guarded, example: Tensor, folder: Path) -> None:
-    module, graph = trace(guarded, example), io.BytesIO()
-    weights = {name: value.clone(memory_format=torch.contiguous_format) for name, value in module.state_dict().items()}
-    (folder / WEIGHTS).write_bytes(safetensors.torch.save(weights))
+def write_torchscript(parts: Parts, example: Tensor, folder: Path) -> Weights:
+    """Returns the weights that the graph needs."""
+    if not backends.is_installed("torchscript"):
+        raise GuardError(backends.NO_TORCHSCRIPT)
+    module, graph = _trace(parts, example), io.BytesIO()
+    weights = module.state_dict()
     for name in weights:
         set_tensor(module, name, torch.empty(0))
     with using_jit():
         torch.jit.save(module, graph)
-    # The debug records hold paths and source lines from the machine that packed.
-    with zipfile.ZipFile(graph) as full, zipfile.ZipFile(folder / GRAPH, "w") as stripped:
+    _write_stripped(graph, folder / TORCHSCRIPT)
+    return weights
+
+
+def write_exported(parts: Parts, example: Tensor, folder: Path) -> Weights:
+    """One program for each part. Returns the weights that they need."""
+    if is_scripted(parts):
+        raise GuardError("torch.export takes no TorchScript classifier")
+    with torch.no_grad():
+        seen = [parts.classifier(example), *parts.twin(example)]
+    needed = {}
+    for name, inputs in (("classifier", [example]), ("twin", [example]), ("fusion", seen)):
+        (program, weights), saved = _export(getattr(parts, name), inputs), io.BytesIO()
+        weights = {f"{name}.{key}": value for key, value in weights.items()}
+        with tracing():
+            torch.export.save(program, saved, extra_files={WEIGHT_NAMES: json.dumps(list(weights))})
+        _write_stripped(saved, folder / EXPORTED[name])
+        needed |= weights
+    return needed
+
+
+def write_weights(weights: Weights, folder: Path) -> None:
+    plain = {name: value.detach().clone(memory_format=torch.contiguous_format) for name, value in weights.items()}
+    (folder / WEIGHTS).write_bytes(safetensors.torch.save(plain))
+
+
+def reason(error: BaseException) -> str:
+    """The first line of the first cause: the exporters wrap it in pages of advice."""
+    while error.__cause__ is not None and not isinstance(error, GuardError):
+        error = error.__cause__
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)[:300].rstrip(".")
+
+
+def _trace(module: nn.Module, example: Tensor) -> Any:
+    """Traced, saved and reloaded, so that it shares nothing with `module`."""
+    saved = io.BytesIO()
+    with tracing():
+        torch.jit.save(torch.jit.trace(module, example, check_trace=False, strict=False), saved)
+        return torch.jit.load(io.BytesIO(saved.getvalue()))
+
+
+def _export(module: nn.Module, inputs: Sequence[Tensor]) -> tuple[Any, Weights]:
+    """A program of the module's weights and then its inputs, at any batch size; and those weights."""
+    named = (*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False))
+    weights = {name: value.detach().clone() for name, value in named}
+
+    class OfWeights(nn.Module):
+        def forward(self, values: list[Tensor], given: list[Tensor]) -> Any:
+            state = dict(zip(weights, values, strict=True))
+            return torch.func.functional_call(module, state, tuple(given), tie_weights=False)
+
+    shapes = [None] * len(weights), [{0: torch.export.Dim.DYNAMIC}] * len(inputs)
+    with tracing():
+        program = torch.export.export(OfWeights(), (list(weights.values()), list(inputs)), dynamic_shapes=shapes)
+    program.example_inputs = None  # they are the weights, and the user's images
+    for graph in program.graph_module.modules():
+        for node in graph.graph.nodes:
+            for record in ("stack_trace", "from_node"):  # paths and addresses from the machine that packs
+                node.meta.pop(record, None)
+    return program, weights
+
+
+def _write_stripped(archive: io.BytesIO, path: Path) -> None:
+    """Without the debug records, which hold paths and source lines from the machine that packs."""
+    with zipfile.ZipFile(archive) as full, zipfile.ZipFile(path, "w") as stripped:
         for name in full.namelist():
             if not name.endswith((".debug_pkl", "serialization_id")):
                 stripped.writestr(zipfile.ZipInfo(name), full.read(name))
-
-
-def write_onnx(guarded: Guarded, example: Tensor, folder: Path) -> None:
-    with torch.no_grad():
-        logits = guarded.classifier(example)
-    is_scripted = any(isinstance(module, torch.jit.ScriptModule) for module in guarded.modules())
-    whole = trace(guarded, example) if is_scripted else guarded
-    _to_onnx(whole, {"images": example}, OUTPUTS, folder / guard_onnx("fp32"))
-    detector = Detector(guarded.twin, guarded.fusion)
-    _to_onnx(detector, {"images": example, "logits": logits}, OUTPUTS[1:], folder / DETECTOR_ONNX)
-
-
-def first_line(error: Exception) -> str:
-    return next(iter(str(error).strip().splitlines()), type(error).__name__)[:300]
-
-
-def _to_onnx(module: nn.Module, inputs: dict[str, Tensor], outputs: tuple[str, ...], path: Path) -> None:
-    graph = io.BytesIO()
-    with _tracing(), _PoolingAsProducts():
-        torch.onnx.export(
-            module,
-            tuple(inputs.values()),
-            graph,  # type: ignore[arg-type]
-            input_names=list(inputs),
-            output_names=list(outputs),
-            dynamic_axes={name: {0: "batch"} for name in (*inputs, *outputs)},
-            opset_version=OPSET,
-            dynamo=False,  # the only exporter that takes TorchScript
-        )
-    model = onnx.load_from_string(graph.getvalue())
-    for node in model.graph.node:
-        node.ClearField("doc_string")
-    path.write_bytes(model.SerializeToString())

@@ -1,4 +1,4 @@
-"""fp16 and int8 forms of the ONNX graph. The energy branch and the fusion head stay in fp32."""
+"""fp16 and int8 forms of the ONNX graph. The twin and the fusion head stay in fp32."""
 
 import contextlib
 import logging
@@ -11,10 +11,10 @@ import numpy as np
 import onnx
 from onnxruntime import quantization
 from onnxruntime.transformers.float16 import convert_float_to_float16
+from onnxruntime.transformers.onnx_model import OnnxModel
 
+from builder.bundling.onnx_graphs import classifier_of, write_joined
 from sdk.bundle import guard_onnx
-
-KEPT_IN_FP32 = ("BatchNormalization", "LayerNormalization", "Softmax")  # these have no fast, accurate int8 form
 
 
 class _Batches(quantization.CalibrationDataReader):
@@ -27,39 +27,32 @@ class _Batches(quantization.CalibrationDataReader):
 
 def write_reduced(precision: str, folder: Path, images: np.ndarray) -> None:
     """`images`, floats in [0, 1], set the ranges of int8 activations."""
-    model, path = onnx.load(folder / guard_onnx("fp32")), folder / guard_onnx(precision)
-    classifier = _ancestors(model, "logits")
+    classifier = classifier_of((folder / guard_onnx("fp32")).read_bytes())
     with _quiet():
-        if precision == "fp16":
-            others = [node.name for node in model.graph.node if node.name not in classifier]
-            half = convert_float_to_float16(model, keep_io_types=True, node_block_list=others)
-            path.write_bytes(half.SerializeToString())
-            return
-        # The last layer stays in fp32: logits in 256 steps would blur the margins that the fusion head reads.
-        skipped = {node.name for node in model.graph.node if node.op_type in KEPT_IN_FP32}
-        last = [
-            node.name for node in model.graph.node if node.name in classifier and node.op_type in ("Gemm", "MatMul")
-        ]
-        with tempfile.TemporaryDirectory(dir=folder) as scratch:
-            onnx.save(model, Path(scratch, "fp32.onnx"))
-            quantization.quantize_static(
-                Path(scratch, "fp32.onnx"),
-                path,
-                _Batches(images),
-                per_channel=True,
-                activation_type=quantization.QuantType.QUInt8,
-                nodes_to_quantize=sorted(classifier - skipped - set(last[-1:])),
-            )
+        reduced = _to_fp16(classifier) if precision == "fp16" else _to_int8(classifier, images, folder)
+    write_joined(reduced, precision, folder)
 
 
-def _ancestors(model: onnx.ModelProto, output: str) -> set[str]:
-    """The names of the nodes that `output` depends on."""
-    needed, names = {output}, set()
-    for node in reversed(model.graph.node):
-        if needed.intersection(node.output):
-            names.add(node.name)
-            needed.update(node.input)
-    return names
+def _to_fp16(classifier: onnx.ModelProto) -> onnx.ModelProto:
+    half = OnnxModel(convert_float_to_float16(classifier, keep_io_types=True))
+    half.topological_sort(is_deterministic=True)  # the converter puts its casts last
+    return half.model
+
+
+def _to_int8(classifier: onnx.ModelProto, images: np.ndarray, folder: Path) -> onnx.ModelProto:
+    """The last layer stays in fp32: logits in 256 steps would blur the margins that the fusion head reads."""
+    last = [node.name for node in classifier.graph.node if node.op_type in ("Gemm", "MatMul")][-1:]
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        onnx.save(classifier, path := Path(scratch, "fp32.onnx"))
+        quantization.quantize_static(
+            path,
+            quantised := Path(scratch, "int8.onnx"),
+            _Batches(images),
+            per_channel=True,
+            activation_type=quantization.QuantType.QUInt8,
+            nodes_to_exclude=last,
+        )
+        return onnx.load(quantised)
 
 
 @contextlib.contextmanager

@@ -7,17 +7,26 @@ from typing import Any
 
 import numpy as np
 import torch
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from builder import keys
-from builder.bundling import variants
+from builder.bundling import seal
 from builder.bundling.publish import publishing
-from builder.images import image_set, splits
-from builder.images.sources import open_source
+from builder.images import image_set, labels, splits
+from builder.images.sources import Source, open_source
+from builder.judging import Judged, judge
 from builder.progress import note
+from builder.statistics import share
 from builder.summary import Summary
 from sdk import calibration
 from sdk.bundle import SIGNATURE, Bundle
 from sdk.errors import GuardError
+from sdk.manifest import Manifest
+
+LOST_ATTACKS = 0.1  # of those that the bundle catches: a new threshold that passes more must be asked for
+FEWEST_ATTACKS = 20  # to judge that by; without them, by how many of the new images the bundle flags
+FLAGGED_TIMES = 2  # what it may flag of clean images
+OVERRIDE = "If that is what you want, pass --allow-weaker."
 
 
 def calibrate(
@@ -26,36 +35,113 @@ def calibrate(
     holdout: Any,
     out: str | os.PathLike[str],
     false_alarm_rate: float | None = None,
+    false_alarms_of: str | None = None,
     public_key: Any = None,
     sign: Path | None = None,
+    trust_unsigned: bool = False,
+    allow_weaker: bool = False,
     device: str = "auto",
 ) -> Summary:
     """Every precision is calibrated on its own outputs on this machine, and the probes are recorded here too."""
-    original, signing_key, source = Bundle.open(bundle, public_key), keys.read_signing_key(sign), open_source(holdout)
-    manifest = original.manifest
-    rate = manifest.false_alarm_rate if false_alarm_rate is None else false_alarm_rate
+    signing_key, source, folder = keys.read_signing_key(sign), open_source(holdout), Path(out).resolve()
+    original = _open_verified(Path(bundle), public_key, signing_key, trust_unsigned, folder)
+    old = original.manifest
+    rate = old.false_alarm_rate if false_alarm_rate is None else false_alarm_rate
     calibration.threshold(np.zeros(min(len(source), splits.MAX_CALIBRATION_IMAGES)), rate)  # too few images?
-    if signing_key is None and (original.folder / SIGNATURE).exists():
-        if Path(out).resolve() == original.folder.resolve():
+    truth = _labels(source, old)
+    is_labelled = truth is not None and old.format_version > 1
+    # Labels make `correct` the default, unless the bundle's own holdout had them and `all` was chosen.
+    of = false_alarms_of or (old.false_alarms_of if old.calibration_correct else "correct")
+    of = of if is_labelled or false_alarms_of else "all"
+    calibration.require_countable(of, is_labelled)
+
+    with publishing(folder) as staging:
+        rows = np.random.default_rng(0).permutation(len(source))[: splits.MAX_CALIBRATION_IMAGES].tolist()
+        decoded = image_set.decode(source, old.input, torch.device("cpu"), rows=rows, scratch=staging)
+        decoded = decoded if truth is None else replace(decoded, classes=truth[rows])
+        images = splits.distinct(decoded, decoded.digests[:0], rate)
+
+        about = replace(
+            old.about,
+            images=old.about.images | {"calibration": len(images)},
+            duplicates=len(decoded) - len(images),
+            model_labelled=sorted(
+                {*old.about.model_labelled} - {"holdout"} | ({"holdout"} if truth is None else set())
+            ),
+            caught=None,  # format 1's counts were at the old threshold
+            left_out=dict(old.about.left_out),
+        )
+        sealer = seal.Sealer(replace(old, false_alarm_rate=rate, false_alarms_of=of), images, is_labelled)
+        for variant, backend in seal.start_variants(original, device, about.left_out):
+            clean = judge(seal.uncalibrated(backend, old), images.unit_batches())
+            with seal.leaving_out(variant, about.left_out):
+                sealer.add(variant, backend, clean)
+            if variant == "fp32":
+                accuracy = None if truth is None else float((clean.label == images.classes).mean())
+                about = replace(about, accuracy=accuracy)
+                if not allow_weaker:
+                    _refuse_few_classes(old, clean)
+                    _refuse_blinding(old, sealer.manifest, clean, false_alarms_of)
+        for name in old.files:
+            (staging / name).write_bytes(original.read(name))
+        sealer.seal(staging, about, signing_key)
+        return Summary(Bundle.open(staging).manifest, before=old)
+
+
+def _open_verified(
+    folder: Path, public_key: Any, signing_key: Ed25519PrivateKey | None, trust_unsigned: bool, out: Path
+) -> Bundle:
+    """What is to be signed must have been signed before: whoever can change a bundle can also remove its signature."""
+    is_signed = ((bundle := Bundle.open(folder, public_key)).folder / SIGNATURE).exists()
+    if signing_key is None and is_signed:
+        if out == bundle.folder.resolve():
             raise GuardError("This would replace a signed bundle with an unsigned one. Pass --sign, or another --out.")
         note("The new bundle is unsigned. Pass --sign to sign it.")
+    if signing_key is None or public_key is not None or (trust_unsigned and not is_signed):
+        return bundle
+    if not is_signed:
+        raise GuardError(
+            f"{folder} is not signed, so nothing shows that it is the bundle that you packed. If you are sure of it, "
+            "pass --trust-unsigned."
+        )
+    return Bundle.open(folder, signing_key.public_key())
 
-    with publishing(Path(out).resolve()) as staging:
-        rows = np.random.default_rng(0).permutation(len(source))[: splits.MAX_CALIBRATION_IMAGES].tolist()
-        decoded = image_set.decode(source, manifest.input, torch.device("cpu"), rows=rows, scratch=staging)
-        images = splits.distinct(decoded, decoded.digests[:0])
-        calibration.threshold(np.zeros(len(images)), rate)
 
-        sealer, left_out = variants.Sealer(manifest.input), dict(manifest.about["left_out"])
-        for variant, backend in variants.start_variants(original, device, left_out):
-            sealer.add(variant, backend, variants.run(backend, manifest.input, variants.unit_batches(images)).scores)
-        for name in manifest.files:
-            (staging / name).write_bytes(original.read(name))
-        about = {name: value for name, value in manifest.about.items() if name != "caught"}  # was at the old threshold
-        about |= {
-            "images": about["images"] | {"calibration": len(images)},
-            "duplicates": len(decoded) - len(images),
-            "left_out": left_out,
-        }
-        sealer.seal(staging, replace(manifest, false_alarm_rate=rate, about=about), signing_key)
-        return Summary(Bundle.open(staging).manifest)
+def _labels(source: Source, manifest: Manifest) -> np.ndarray | None:
+    """Folders that are not the bundle's classes, such as one for each day, are no labels."""
+    try:
+        return None if source.labels is None else labels.to_indices(source.labels, manifest.classes)
+    except GuardError:
+        note("The holdout's folders or labels are not the bundle's classes, so its images count as unlabelled.")
+        return None
+
+
+def _refuse_few_classes(manifest: Manifest, clean: Judged) -> None:
+    count, seen = len(manifest.classes), len(np.unique(clean.label))
+    if seen < count * (1 - (1 - 1 / count) ** len(clean.label)) / 2:  # half of what an even draw would show
+        raise GuardError(
+            f"The classifier sees only {seen} of its {count} classes in these images, so the promise would not cover "
+            f"the others. {OVERRIDE}"
+        )
+
+
+def _refuse_blinding(old: Manifest, new: Manifest, clean: Judged, asked_of: str | None) -> None:
+    """The old calibration is read at the promise that was asked for, so that only the images' own effect counts."""
+    of = asked_of if asked_of and old.calibration_correct else old.false_alarms_of
+    can_keep = len(old.calibration_for("fp32", of=of).counted) >= calibration.images_needed(new.false_alarm_rate)
+    before = old.calibration_for("fp32", new.false_alarm_rate if can_keep else None, of)
+    after = new.calibration_for("fp32").threshold
+    caught, still = (sum(count for count, _ in old.caught(cut).values()) for cut in (before.threshold, after))
+    flagged = clean.score > before.threshold
+    if caught >= FEWEST_ATTACKS:
+        is_blind, lost = caught - still > LOST_ATTACKS * caught, f"{caught - still} of the {caught} trial attacks"
+    else:
+        is_blind = share(flagged.sum(), len(flagged)).low > FLAGGED_TIMES * before.flag_rate
+        lost = f"{(flagged & (clean.score <= after)).sum()} of these {len(flagged)} images"
+    if is_blind and after > before.threshold:
+        hint = "; without labels, the classifier's wrong answers raise it too" * (new.false_alarms_of != of)
+        raise GuardError(
+            f"The threshold would rise from {before.threshold:.3g} to {after:.3g}, and let through {lost} that are "
+            f"flagged now. The images may hold attacks, or be so unlike the training images that it is better to pack "
+            f"again{hint}. {OVERRIDE}"
+        )

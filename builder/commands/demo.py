@@ -1,7 +1,6 @@
 """`builder demo`: the whole job on scikit-learn's embedded digits."""
 
 import tempfile
-from functools import partial
 from pathlib import Path
 
 import torch
@@ -60,12 +59,8 @@ def demo(out: Path | None = None) -> None:
 
     clean = guard.check(pixels)
     print(f"\nTest images: {int(clean.flagged.sum())} of {len(clean)} clean images flagged")
-    for name, attack in (
-        ("FGSM", partial(attacks.fgsm, eps=EPS)),
-        ("PGD", partial(attacks.pgd, eps=EPS)),
-        ("CW", partial(attacks.carlini_wagner, steps=60)),
-        ("DeepFool", attacks.deepfool),
-    ):
+    for name in ("FGSM", "PGD", "CW", "DeepFool"):
+        attack = attacks.ATTACKS[name].at(EPS)
         verdict = guard.check(attacks.run_attack(attack, model, pixels / 255, attacks.Goal(labels))[0])
         fooled = (clean.label == labels) & (verdict.label != labels)
         print(

@@ -29,8 +29,9 @@ from builder.subject.models import load_model
 from builder.subject.preflight import Subject
 from builder.summary import Summary
 from sdk.backends.live import frozen_copy
-from sdk.backends.torchscript import resolve_device
-from sdk.bundle import Manifest
+from sdk.backends.torch import resolve_device
+from sdk.calibration import require_countable
+from sdk.manifest import About, Manifest
 
 
 def pack(
@@ -51,15 +52,11 @@ def pack(
         torch.random.fork_rng(devices=[]),
     ):
         recipe, facts = prepare(model, train, holdout, settings, stages)
-        guarded, trained = recipe.train()
-        subject, sets = recipe.subject, recipe.splits
-        found = recipe.attacked("trial-examples", sets.calibration, max(recipe.attack_count // 2, 4))
-        names = [kind.name for kind in attack_sets.kinds(settings.eps)]
-        trial = Trial({name: found[name].numpy() for name in names}, {n: found[f"{n} labels"].numpy() for n in names})
-        manifest = Manifest(
-            subject.contract, tuple(subject.classes), settings.false_alarm_rate, {}, {}, facts | trained
-        )
-        assemble(guarded, manifest, sets, trial, settings, signing_key, staging)
+        subject, sets, settings = recipe.subject, recipe.splits, recipe.options
+        parts, trained = recipe.train()
+        about, counted = About(**facts, **trained), settings.false_alarms_of or "all"
+        manifest = Manifest(subject.contract, tuple(subject.classes), settings.false_alarm_rate, about, counted)
+        assemble(parts, manifest, sets, _trial(recipe), settings, signing_key, staging)
         result = confirm(staging, subject.classifier, sets.fit)
     note(f"Wrote {out}")
     return result
@@ -67,21 +64,31 @@ def pack(
 
 def prepare(
     model: nn.Module | str, train: Any, holdout: Any, options: Options, stages: Stages
-) -> tuple[Recipe, dict[str, object]]:
+) -> tuple[Recipe, dict[str, Any]]:
     """Everything before training: the preflight, decoding and splitting."""
     device = resolve_device(options.device)
     key = keys.read_key(options.key_file) if options.key_file else options.key or stages.random_key()
     sources = [open_source(given) for given in (holdout, train) if given is not None]
     splits.require_enough(len(sources[0]), options.false_alarm_rate, train is not None)
+    is_labelled = sources[0].labels is not None
+    options = replace(options, false_alarms_of=options.false_alarms_of or ("correct" if is_labelled else "all"))
+    require_countable(str(options.false_alarms_of), is_labelled)
     network, options = _network(model, options)
     subject = preflight.examine(network, sources, options, device)
-    export.trace(subject.classifier, torch.zeros(2, *subject.contract.shape, device=device))  # fail now, not at the end
+    export.require_traceable(subject.classifier, torch.zeros(2, *subject.contract.shape, device=device))
 
     decoded = [_labelled(source, subject, options, stages, device) for source in sources]
-    sets = splits.split(None if train is None else decoded[1], decoded[0], options.false_alarm_rate, options.seed)
+
+    def is_right(batch: image_set.ImageSet) -> np.ndarray:
+        return (predict(subject.classifier, batch.images()).argmax(1) == batch.labels()).cpu().numpy()
+
+    picker = is_right if options.false_alarms_of == "correct" else None
+    sets = splits.split(
+        None if train is None else decoded[1], decoded[0], options.false_alarm_rate, options.seed, picker
+    )
     if sets.duplicates:
-        note(f"Left out of calibration: {sets.duplicates} duplicates of training images or of each other.")
-    facts = {
+        note(f"Counted once or not at all: {sets.duplicates} holdout images that repeat each other or training images.")
+    facts: dict[str, Any] = {
         "advguard": importlib.metadata.version("advguard"),
         "images": {"train": len(sets.train), "fit": len(sets.fit), "calibration": len(sets.calibration)},
         "duplicates": sets.duplicates,
@@ -90,6 +97,13 @@ def prepare(
         **{name: getattr(options, name) for name in ("eps", "fed", "transform", "harden", "pretrained_twin")},
     }
     return Recipe(subject, sets, options, stages, key.encode() if isinstance(key, str) else key), facts
+
+
+def _trial(recipe: Recipe) -> Trial:
+    images = recipe.splits.calibration
+    found = recipe.attacked("trial-examples", images, min(max(recipe.attack_count // 2, 4), len(images)))
+    names = [kind.name for kind in attack_sets.learned_kinds(images)]
+    return Trial(*({name: found[name + part].numpy() for name in names} for part in ("", " labels")))
 
 
 def _network(model: nn.Module | str, options: Options) -> tuple[nn.Module, Options]:

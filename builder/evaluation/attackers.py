@@ -1,20 +1,22 @@
 """The four attackers. Each fills one ledger per budget."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from builder import attacks
-from builder.attacks import run_attack
+from builder.attacks import ATTACKS, Kind, run_attack
 from builder.attacks.adaptive import WhiteBox
 from builder.attacks.apgd import Objective, apgd
 from builder.attacks.square import square
-from builder.compute import Model, predict
+from builder.attacks.table import BEYOND, CUT, DISGUISED
+from builder.compute import Model, in_mixed_precision, predict
 from builder.evaluation.ledger import Arena, Ledger
 from builder.evaluation.plan import Plan
-from builder.learning.fed import PAPER_WEIGHT
+from builder.progress import track
 
 CANDIDATE_TARGETS = 9
 RANKING_STEPS = 10
@@ -22,23 +24,26 @@ REFINING_STRIDE = 0.5  # of the budget: joint attacks start from a point that al
 REACH = 1.0  # in score
 
 
-def knows_classifier(classifier: Model, ledgers: Sequence[Ledger]) -> None:
-    """The papers' attacks. The minimal ones run once, and are cut down to each budget."""
-    arena = ledgers[0].arena
-    for name, minimal in (("CW", attacks.carlini_wagner), ("DeepFool", attacks.deepfool)):
-        found = run_attack(minimal, classifier, arena.images, arena.goal)[0]
-        for ledger in ledgers:
-            ledger.offer(name, found)
-    bounded: dict[str, Callable[..., Tensor]] = {
-        "FGSM": attacks.fgsm,
-        "BIM": attacks.bim,
-        "PGD": attacks.pgd,
-        "energy-aware FGSM": partial(attacks.fgsm, energy_weight=PAPER_WEIGHT),
-        "energy-aware BIM": partial(attacks.bim, energy_weight=PAPER_WEIGHT),
-    }
-    for ledger in ledgers:
-        for name, attack in bounded.items():
-            ledger.offer(name, run_attack(partial(attack, eps=ledger.eps), classifier, arena.images, arena.goal)[0])
+class Lead(NamedTuple):
+    """For each image: a wrong class, a starting point that suits the twin, and its score with dictated logits."""
+
+    targets: Tensor
+    starts: Tensor
+    bound: Tensor
+
+
+def knows_classifier(classifier: Model, ledgers: Sequence[Ledger], beyond: Ledger) -> None:
+    """Every attack of the table. Those with limits of their own go into `beyond`."""
+    arena, quick = beyond.arena, in_mixed_precision(classifier)
+
+    def run(kind: Kind, eps: float) -> Tensor:
+        guide = None if kind.reach == CUT else quick
+        return run_attack(kind.at(eps), classifier, arena.images, arena.goal, guide)[0]
+
+    for kind in track([kind for kind in ATTACKS.values() if kind.suits(arena.images)], "Attacker with the classifier"):
+        once = run(kind, 1) if kind.reach in (CUT, BEYOND) else None
+        for ledger in [beyond] if kind.reach == BEYOND else ledgers:
+            ledger.offer(kind.name, run(kind, ledger.eps) if once is None else once, bounded=kind.reach != DISGUISED)
 
 
 def has_own_twin(surrogate: WhiteBox, ledger: Ledger, plan: Plan) -> None:
@@ -62,11 +67,11 @@ def only_queries(ledger: Ledger, queries: int) -> None:
     ledger.offer("Square", square(objective, arena.images, arena.goal, eps=ledger.eps, queries=queries))
 
 
-def holds_bundle(box: WhiteBox, ledger: Ledger, plan: Plan, rows: Tensor | None = None) -> Tensor:
-    """Attacks `rows` (default: all). Returns how far each stays above the threshold even with dictated logits."""
+def holds_bundle(box: WhiteBox, ledger: Ledger, plan: Plan, rows: Tensor | None = None) -> Lead:
+    """Attacks `rows` (default: all), and returns their most promising leads."""
     rows = ledger.open_rows() if rows is None else rows
-    scouted = _scout(box, ledger.arena[rows], ledger.eps, plan.steps, plan.targets)
-    for rank, (targets, starts, bound) in enumerate(scouted):
+    leads = _scout(box, ledger.arena[rows], ledger.eps, plan.steps, plan.targets)
+    for rank, (targets, starts, bound) in enumerate(leads):
         ledger.offer("twin alone", starts, rows)
         objectives: dict[str, Callable[[Tensor, Tensor], Objective]] = {
             f"penalty {weight:g}": partial(box.penalised, weight=weight)
@@ -80,12 +85,21 @@ def holds_bundle(box: WhiteBox, ledger: Ledger, plan: Plan, rows: Tensor | None 
                 part = ledger.arena[rows[todo]]
                 found = _refine(make(part.goal.labels, targets[todo]), part, ledger.eps, plan.steps, starts[todo])
                 ledger.offer(name, found, rows[todo])
-    return scouted[0][2] - box.threshold
+    return leads[0]
 
 
-def _scout(box: WhiteBox, arena: Arena, eps: float, steps: int, count: int) -> list[tuple[Tensor, Tensor, Tensor]]:
-    """Attack the twin alone. For each image's `count` most promising wrong classes, best first: the class, a
-    starting point, and its score with dictated logits."""
+def aims_at_other_thresholds(box: WhiteBox, ledger: Ledger, plan: Plan, lead: Lead, cuts: Sequence[float]) -> None:
+    """The holder's attacks stop at the bundle's threshold, and skip what cannot pass it. This one serves all `cuts`."""
+    rows = ((lead.bound <= max(cuts)) & (ledger.scores > min(cuts))).nonzero()[:, 0]
+    if len(rows):
+        part, lowest = ledger.arena[rows], replace(box, threshold=min(cuts))
+        objective = lowest.penalised(part.goal.labels, lead.targets[rows], max(plan.weights))
+        found = _refine(objective, part, ledger.eps, plan.transfer_steps, lead.starts[rows])
+        ledger.offer("aimed at other thresholds", found, rows)
+
+
+def _scout(box: WhiteBox, arena: Arena, eps: float, steps: int, count: int) -> list[Lead]:
+    """Attack the twin alone, for each image's `count` most promising wrong classes, best first."""
     climb = partial(apgd, images=arena.images, goal=arena.goal, eps=eps)
     others = predict(box.twin, arena.images).scatter(1, arena.goal.labels[:, None], -torch.inf)
     candidates = others.topk(min(CANDIDATE_TARGETS, others.shape[1] - 1)).indices
@@ -93,7 +107,7 @@ def _scout(box: WhiteBox, arena: Arena, eps: float, steps: int, count: int) -> l
     targets = candidates.gather(1, reached.topk(min(count, reached.shape[1])).indices).T
     starts, values = map(torch.stack, zip(*(climb(box.free_logits(t), steps=steps) for t in targets), strict=True))
     rows = torch.arange(len(arena), device=values.device)
-    return [(targets[i, rows], starts[i, rows], -values[i, rows]) for i in values.argsort(0, descending=True)]
+    return [Lead(targets[i, rows], starts[i, rows], -values[i, rows]) for i in values.argsort(0, descending=True)]
 
 
 def _refine(objective: Objective, arena: Arena, eps: float, steps: int, start: Tensor) -> Tensor:

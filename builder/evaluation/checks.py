@@ -13,19 +13,29 @@ from builder.evaluation.attackers import holds_bundle
 from builder.evaluation.ledger import Arena, Ledger
 from builder.evaluation.plan import Plan
 
+BORDERLINE = 1 / 8  # of the closest images may turn on a longer attack: some always lie at the threshold
+NONE_LEFT = "the attacker has won on every image"
+
 
 @dataclass(frozen=True)
 class Check:
     name: str
-    passed: bool
+    passed: bool | None  # None where there was nothing to test
     detail: str
+
+    @property
+    def outcome(self) -> str:
+        return {True: "passed", False: "FAILED", None: "not run"}[self.passed]
 
 
 def rises_with_budget(ledgers: Sequence[Ledger]) -> Check:
     """Before the wins of smaller budgets are carried up."""
     wins = [int(ledger.evaded.sum()) for ledger in ledgers]
     rising = all(one <= other for one, other in itertools.pairwise(wins))
-    return Check("Success rises with the budget", rising, f"wins by budget: {', '.join(map(str, wins))}")
+    is_testable = len(wins) > 1 and any(wins)
+    return Check(
+        "Success rises with the budget", rising if is_testable else None, f"wins by budget: {', '.join(map(str, wins))}"
+    )
 
 
 def unbounded_always_wins(box: WhiteBox, arena: Arena, plan: Plan) -> Check:
@@ -38,34 +48,39 @@ def unbounded_always_wins(box: WhiteBox, arena: Arena, plan: Plan) -> Check:
 
 
 def never_weaker(ledger: Ledger, others: Sequence[Ledger]) -> Check:
-    gained = sum(ledger.absorb("a weaker attacker's example", other) for other in others)
+    """Their examples are cut down to the budget, which is all that this attacker had."""
+    gained = sum(ledger.absorb("a weaker attacker's example", other, bounded=True) for other in others)
     detail = f"the other attackers won {gained} images that its own attacks had not"
     return Check("The attacker who holds the bundle is the strongest", gained == 0, detail)
 
 
 def more_steps_stop_helping(box: WhiteBox, ledger: Ledger, plan: Plan, closest: Tensor) -> Check:
-    before = int(ledger.evaded.sum())
-    if len(closest):
-        longer = replace(plan, steps=2 * plan.steps, targets=1, weights=plan.weights[:1])
-        holds_bundle(box, ledger, longer, closest)
+    name, before = "More steps stop helping", int(ledger.evaded.sum())
+    if not len(closest):
+        return Check(name, None, NONE_LEFT)
+    holds_bundle(box, ledger, replace(plan, steps=2 * plan.steps, targets=1, weights=plan.weights[:1]), closest)
     gained = int(ledger.evaded.sum()) - before
     detail = f"twice the steps won {gained} more of the {len(closest)} closest images"
-    return Check("More steps stop helping", gained <= 0.02 * len(ledger.arena), detail)
+    return Check(name, gained <= BORDERLINE * len(closest), detail)
 
 
 def autoattack_finds_no_more(box: WhiteBox, ledger: Ledger, steps: int, rows: Tensor) -> Check:
     """pyautoattack's APGD, on logits that are misclassified exactly where the guard is evaded."""
-    gained = 0
+    name, gained = "pyautoattack finds no more", 0
+    if not len(rows):
+        return Check(name, None, NONE_LEFT)
     for row in rows[:, None]:  # one image at a time, as the library knows no masks
         one = ledger.arena[row]
 
         def guarded_logits(images: Tensor, one: Arena = one) -> Tensor:
             images = images if one.goal.mask is None else torch.where(one.goal.mask, images, one.images)
             logits, label = box.classifier(images), one.goal.labels[:, None]
-            alarm = logits.scatter(1, label, -torch.inf).amax(1) + box.fusion(logits, box.twin(images)) - box.threshold
+            alarm = (
+                logits.scatter(1, label, -torch.inf).amax(1) + box.score(logits, box.parts.see(images)) - box.threshold
+            )
             return logits.scatter(1, label, torch.maximum(logits.gather(1, label), alarm[:, None]))
 
         attack = APGDAttack(guarded_logits, n_iter=steps, eps=ledger.eps, seed=0, device=one.images.device)
         gained += ledger.offer("pyautoattack", attack.perturb(one.images, one.goal.labels), row)
     detail = f"it won {gained} of the {len(rows)} closest images that our attacks had not"
-    return Check("pyautoattack finds no more", gained == 0, detail)
+    return Check(name, gained == 0, detail)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from builder.attacks import Goal
+from builder.judging import check_unit
 from sdk import Guard, Verdict
 
 
@@ -27,10 +28,6 @@ class Arena:
         return check_unit(self.guard, images)
 
 
-def check_unit(guard: Guard, images: Tensor) -> Verdict:
-    return guard.check(guard.contract.from_unit(images), channels_last=False)
-
-
 class Ledger:
     """For each image, the lowest-scoring candidate with a wrong label that any attack has offered."""
 
@@ -40,6 +37,7 @@ class Ledger:
         self.scores = arena.images.new_full((len(arena),), torch.inf)
         self.fooled = torch.zeros_like(self.scores, dtype=torch.bool)
         self.wins: dict[str, int] = {}  # by the attack that first won
+        self.tried: dict[str, Tensor] = {}  # by attack, 2 x N: where it fooled the classifier, and where it also passed
 
     @property
     def evaded(self) -> Tensor:
@@ -48,19 +46,25 @@ class Ledger:
     def open_rows(self) -> Tensor:
         return (~self.evaded).nonzero()[:, 0]
 
-    def offer(self, attack: str, candidates: Tensor, rows: Tensor | None = None) -> int:
-        """Returns the number of new wins. Candidates are first forced into the budget, the mask and the bit depth."""
+    def offer(self, attack: str, candidates: Tensor, rows: Tensor | None = None, bounded: bool = True) -> int:
+        """Returns the number of new wins.
+
+        Candidates are first forced into the mask, the bit depth and, if `bounded`, the budget.
+        """
         rows = torch.arange(len(candidates), device=candidates.device) if rows is None else rows
         part, before = self.arena[rows], int(self.evaded.sum())
-        saved = part.goal.render(part.images, candidates.detach().clamp(part.images - self.eps, part.images + self.eps))
-        verdict = part.check(saved)
-        better = (verdict.label != part.goal.labels) & (verdict.score < self.scores[rows])
+        inside = part.goal.ball(part.images, self.eps if bounded else 1).project(candidates.detach())
+        verdict = part.check(saved := part.goal.render(part.images, inside))
+        wrong = verdict.label != part.goal.labels
+        fooled, passed = self.tried.setdefault(attack, self.fooled.new_zeros(2, len(self.arena)))
+        fooled[rows[wrong]] = passed[rows[wrong & ~verdict.flagged]] = True
+        better = wrong & (verdict.score < self.scores[rows])
         self.examples[rows[better]], self.scores[rows[better]] = saved[better], verdict.score[better]
         self.fooled[rows[better]] = True
         if gained := int(self.evaded.sum()) - before:
             self.wins[attack] = self.wins.get(attack, 0) + gained
         return gained
 
-    def absorb(self, source: str, other: "Ledger") -> int:
+    def absorb(self, source: str, other: "Ledger", bounded: bool = False) -> int:
         rows = (other.scores < self.scores[: len(other.scores)]).nonzero()[:, 0]
-        return self.offer(source, other.examples[rows], rows)
+        return self.offer(source, other.examples[rows], rows, bounded)

@@ -6,20 +6,30 @@ from matplotlib.figure import Figure
 from sklearn.metrics import auc, roc_curve
 
 from builder.evaluation.findings import TITLES, Findings
+from builder.statistics import Share
 
 COLOURS = dict(zip(TITLES.values(), ("#6b7280", "#0072b2", "#e69f00", "#009e73", "#c2185b"), strict=True))
 
 
 def evasion(findings: Findings) -> Figure:
-    figure, axes = _canvas("Budget, in 255ths of the pixel range", "Attacker wins (%)")
-    budgets = 255 * np.array(findings.budgets)
-    for name, shares in findings.evasion.items():
+    return _wins("Budget, in 255ths of the pixel range", 255 * np.array(findings.budgets), findings.evasion)
+
+
+def by_rate(findings: Findings) -> Figure:
+    return _wins("Promised false-alarm rate (%)", 100 * np.array(findings.rates), findings.evasion_by_rate)
+
+
+def _wins(x_label: str, places: np.ndarray, by_attacker: dict[str, list[Share]]) -> Figure:
+    figure, axes = _canvas(x_label, "Attacker wins (%)")
+    for name, shares in by_attacker.items():
+        if not shares[0].total:
+            continue
         value, low, high = (
             100 * np.array([getattr(share, key) for share in shares]) for key in ("value", "low", "high")
         )
         colour = COLOURS[TITLES[name]]
         axes.errorbar(
-            budgets,
+            places,
             value,
             abs(np.stack([value - low, high - value])),
             fmt="o-",
@@ -28,7 +38,7 @@ def evasion(findings: Findings) -> Figure:
             elinewidth=0.6,
             capsize=3,
         )
-    axes.set(xticks=budgets, ylim=(-3, 103))
+    axes.set(xticks=places, ylim=(-3, 103))
     figure.legend(loc="outside right center", frameon=False)
     return figure
 

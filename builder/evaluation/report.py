@@ -3,8 +3,7 @@
 import base64
 import io
 import json
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -14,44 +13,31 @@ from matplotlib.figure import Figure
 from PIL import Image
 from torch import Tensor
 
+from builder import keys
 from builder.evaluation import plots
 from builder.evaluation.findings import ATTACKERS, TITLES, UNGUARDED, Findings
 from builder.evaluation.ledger import Ledger
-from sdk import Verdict
+from builder.judging import Judged, judge
 from sdk.arrays import to_numpy
 
 GALLERY_ROWS = 6
 THUMBNAIL = 256
 
 
-@dataclass(frozen=True)
-class Clean:
-    """The guard's view of many images, without their logits."""
-
-    labels: np.ndarray
-    flagged: np.ndarray
-    scores: np.ndarray
-    energies: np.ndarray
-
-    @classmethod
-    def of(cls, verdicts: Sequence[Verdict]) -> "Clean":
-        names = ("label", "flagged", "score", "energy")
-        return cls(*(np.concatenate([to_numpy(getattr(verdict, name)) for verdict in verdicts]) for name in names))
-
-
-def write(folder: Path, findings: Findings, clean: Clean, ledgers: dict[str, Ledger], names: np.ndarray) -> None:
+def write(folder: Path, findings: Findings, clean: Judged, ledgers: dict[str, Ledger], names: np.ndarray) -> None:
     attacked = {
-        ATTACKERS[name]: Clean.of([ledger.arena.check(ledger.examples[ledger.fooled])])
+        ATTACKERS[name]: judge(ledger.arena.guard, [ledger.examples[ledger.fooled]])
         for name, ledger in ledgers.items()
         if ledger.fooled.any()
     }
-    scores = {title: seen.scores for title, seen in attacked.items()}
-    energies = {title: seen.energies for title, seen in attacked.items()}
+    scores = {title: seen.score for title, seen in attacked.items()}
+    energies = {title: seen.energy for title, seen in attacked.items()}
     figures = {
         "evasion": plots.evasion(findings),
-        "roc": plots.roc(clean.scores, scores),
-        "scores": plots.histogram(clean.scores, scores, "Score", findings.threshold),
-        "energies": plots.histogram(clean.energies, energies, "Classifier's energy"),
+        "rates": plots.by_rate(findings),
+        "roc": plots.roc(clean.score, scores),
+        "scores": plots.histogram(clean.score, scores, "Score", findings.threshold),
+        "energies": plots.histogram(clean.energy, energies, "Classifier's energy"),
     }
     environment = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), autoescape=True)
     environment.filters |= {"percent": "{:.1%}".format, "levels": lambda eps: f"{255 * eps:.3g}/255"}
@@ -63,8 +49,9 @@ def write(folder: Path, findings: Findings, clean: Clean, ledgers: dict[str, Led
         caught=_gallery(ledgers["classifier"], names, missed=False),
         missed=_gallery(ledgers["bundle"], names, missed=True),
     )
-    (folder / "report.html").write_text(page, "utf-8", "backslashreplace")
-    (folder / "report.json").write_text(json.dumps(asdict(findings), indent=1))
+    for name, text in (("report.html", page), ("report.json", json.dumps(asdict(findings), indent=1))):
+        (folder / name).unlink(missing_ok=True)
+        keys.write_secret(folder / name, text.encode("utf-8", "backslashreplace"))  # it holds working attacks
 
 
 def _gallery(ledger: Ledger, names: np.ndarray, missed: bool) -> list[dict[str, Any]]:

@@ -2,35 +2,39 @@
 
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from builder.attacks import Goal
 from builder.attacks.adaptive import WhiteBox
-from builder.attacks.goal import round_to
 from builder.compute import seeded
-from builder.evaluation import attackers, checks, report
-from builder.evaluation.corruptions import corruptions
-from builder.evaluation.findings import ATTACKERS, UNGUARDED, Findings
-from builder.evaluation.ledger import Arena, Ledger, check_unit
+from builder.evaluation import report
+from builder.evaluation.changes import UNFAMILIAR, corruptions
+from builder.evaluation.contest import contest
+from builder.evaluation.findings import Findings
+from builder.evaluation.ledger import Arena
 from builder.evaluation.plan import PLANS, Plan
 from builder.evaluation.surrogate import train_surrogate
 from builder.images import labels
+from builder.images.augment import round_to
 from builder.images.image_set import ImageSet, decode
 from builder.images.sources import open_source
+from builder.judging import Judged, judge
 from builder.progress import note, track
-from builder.statistics import share
+from builder.statistics import share_of
 from builder.subject.classifier import ChannelsLast
 from sdk import Guard, GuardError
-from sdk.backends.torchscript import resolve_device
+from sdk.backends.torch import resolve_device, unprofiled
 
 MOST_VALUES = 2**29  # in all attacked images at all budgets: each attacker's best examples stay in memory
 CORRUPTED_SHARE = 0.3  # of the clean images
+UNFAMILIAR_IMAGES = 200
 
 
 def evaluate(
@@ -52,45 +56,49 @@ def evaluate(
     if isinstance(effort, str) and effort not in PLANS:
         raise GuardError(f"--effort takes {', '.join(PLANS)}, not {effort!r}.")
     plan = PLANS[effort] if isinstance(effort, str) else effort
-    plan = replace(plan, images=plan.images if images is None else images, queries=queries or plan.queries)
+    asked = {name: value for name, value in (("images", images), ("queries", queries)) if value is not None}
+    plan = replace(plan, **asked)  # type: ignore[arg-type]
     place = resolve_device(device)
-    guard = Guard.load(bundle, place, public_key=public_key)
+    guard = Guard.load(bundle, place, public_key=public_key, threads=torch.get_num_threads())
     assert guard.bundle is not None
     manifest = guard.bundle.manifest
-    budgets = _budgets(eps, manifest.about["eps"], guard.contract.levels)
+    budgets = _budgets(eps, manifest.about.eps, guard.contract.levels)
     most = MOST_VALUES // (len(budgets) * math.prod(guard.contract.shape))
-    if not 0 < plan.images <= most or plan.queries < 1:
-        raise GuardError(f"At this image size --images must lie between 1 and {most}, and --queries must be positive.")
-    source = open_source(data)
+    if not 0 < plan.images <= most or plan.queries < 0:
+        raise GuardError(f"At this image size --images must lie between 1 and {most}, and --queries be 0 or more.")
+    source, parts = open_source(data), guard.differentiable().parts
     their_guard = None if rival is None else Guard.load(rival, place, public_key=public_key)
     if their_guard and (their_guard.contract, their_guard.classes) != (guard.contract, guard.classes):
         raise GuardError("The rival must be packed for the same classifier and images as the bundle.")
-    Path(out).mkdir(parents=True, exist_ok=True)
+    Path(out).mkdir(0o700, parents=True, exist_ok=True)
 
-    with seeded(seed), torch.jit.optimized_execution(False):
+    with seeded(seed), unprofiled():
         rows = torch.randperm(len(source))[: max(plan.clean_images, 2 * plan.images)].tolist()
         test = decode(source, guard.contract, place, rows=rows, masks=None if masks is None else Path(masks))
-        clean = report.Clean.of([guard.check(batch.pixels(), channels_last=False) for batch in test.batches()])
+        clean = judge(guard, test.unit_batches())
         named = None if source.labels is None else [source.labels[row] for row in rows]
-        test = replace(test, classes=clean.labels if named is None else labels.to_indices(named, guard.classes))
-        right = clean.labels == test.classes
+        test = replace(test, classes=clean.label if named is None else labels.to_indices(named, guard.classes))
+        right = clean.label == test.classes
         findings = Findings(
             budgets=budgets,
-            headline_budget=min(budgets, key=lambda budget: abs(budget - manifest.about["eps"])),
+            headline_budget=min(budgets, key=lambda budget: abs(budget - manifest.about.eps)),
             masked=masks is not None,
             model_labelled=source.labels is None,
             threshold=guard.threshold,
             promised_false_alarm_rate=guard.false_alarm_rate,
             effort=asdict(plan) | {"rival": rival is not None},
-            accuracy=share(right.sum(), len(test)),
-            false_alarms=share(clean.flagged.sum(), len(test)),
+            false_alarms_of=guard.false_alarms_of,
+            accuracy=share_of(right),
+            false_alarms=share_of(clean.flagged),
+            right_answers_lost=share_of(clean.flagged[right]),
+            accuracy_of_passed=share_of(right[~clean.flagged]),
             false_alarms_by_class={
-                guard.classes[index]: share(clean.flagged[test.classes == index].sum(), (test.classes == index).sum())
+                guard.classes[index]: share_of(clean.flagged[test.classes == index])
                 for index in np.unique(test.classes)
             },
         )
         _measure_corruptions(
-            guard, test[: max(int(CORRUPTED_SHARE * plan.clean_images), 1)], manifest.about["eps"], findings
+            guard, test[: max(int(CORRUPTED_SHARE * plan.clean_images), 1)], manifest.about.eps, findings
         )
 
         attacked = test[right & ~clean.flagged][: plan.images]
@@ -101,16 +109,13 @@ def evaluate(
         arena = Arena(
             guard, attacked.images(), Goal(attacked.labels(), mask=attacked.masks(), levels=guard.contract.levels)
         )
-        module = guard.differentiable()
-        classifier = ChannelsLast(module.classifier, arena.images[:2])
+        classifier = ChannelsLast(parts.classifier, arena.images[:2])
         if their_guard is None:
             theirs = train_surrogate(classifier, manifest, test, plan.surrogate_samples, seed)
         else:
-            theirs = their_guard.differentiable()
-        surrogate = WhiteBox(classifier, theirs.twin, theirs.fusion, -math.inf)
-        headline = _attack(
-            WhiteBox(classifier, module.twin, module.fusion, guard.threshold), surrogate, arena, plan, findings
-        )
+            theirs = their_guard.differentiable().parts
+        surrogate = WhiteBox(classifier, theirs, -math.inf)
+        headline = contest(WhiteBox(classifier, parts, guard.threshold), surrogate, arena, plan, findings)
 
     report.write(Path(out), findings, clean, headline, attacked.names)
     note(f"Wrote {Path(out, 'report.html')}")
@@ -128,57 +133,13 @@ def _budgets(asked: float | Sequence[float] | None, packed: float, levels: int |
 
 
 def _measure_corruptions(guard: Guard, test: ImageSet, eps: float, findings: Findings) -> None:
+    def changed(change: Callable[[Tensor], Tensor]) -> Judged:
+        return judge(guard, (round_to(change(images), guard.contract.levels) for images in test.unit_batches()))
+
     for name, corrupt in track(list(corruptions(eps).items()), "Benign changes"):
-        changed = (round_to(corrupt(batch.images()), guard.contract.levels) for batch in test.batches())
-        seen = report.Clean.of([check_unit(guard, images) for images in changed])
-        findings.false_alarms_under[name] = share(seen.flagged.sum(), len(test))
-        findings.errors_under[name] = share((seen.labels != test.classes).sum(), len(test))
-
-
-def _attack(box: WhiteBox, surrogate: WhiteBox, arena: Arena, plan: Plan, findings: Findings) -> dict[str, Ledger]:
-    """Fills in the evasion rates and the checks, and returns each attacker's ledger at the headline budget."""
-    ledgers = {
-        name: [
-            Ledger(arena[: plan.query_images] if name == "queries" else arena, budget) for budget in findings.budgets
-        ]
-        for name in ATTACKERS
-    }
-    note(f"Attacker: {ATTACKERS['classifier']}")
-    attackers.knows_classifier(box.classifier, ledgers["classifier"])
-    for ledger in track(ledgers["no_key"], "Attacker with an own twin"):
-        attackers.has_own_twin(surrogate, ledger, plan)
-    for ledger in track(ledgers["queries"], "Attacker with queries"):
-        attackers.only_queries(ledger, plan.queries)
-    gaps = [
-        attackers.holds_bundle(box, ledger, plan) for ledger in track(ledgers["bundle"], "Attacker with the bundle")
-    ]
-
-    note("Checking the evaluation itself")
-    index = findings.budgets.index(findings.headline_budget)
-    headline = {name: by_budget[index] for name, by_budget in ledgers.items()}
-    strongest, weaker = headline["bundle"], [name for name in ATTACKERS if name != "bundle"]
-
-    def closest() -> torch.Tensor:
-        rows = strongest.open_rows()
-        return rows[gaps[index][rows].argsort()[: plan.check_images]]
-
-    findings.checks = [
-        checks.rises_with_budget(ledgers["bundle"]),
-        checks.unbounded_always_wins(box, arena, plan),
-        checks.never_weaker(strongest, [headline[name] for name in weaker]),
-        checks.more_steps_stop_helping(box, strongest, plan, closest()),
-        checks.autoattack_finds_no_more(box, strongest, plan.steps, closest()),
-    ]
-    # An attacker can always use a smaller budget, and use less than they know.
-    for step in range(len(findings.budgets)):
-        for name, sources in (("no_key", ["classifier"]), ("bundle", weaker)):
-            for source in sources:
-                ledgers[name][step].absorb("a weaker attacker's example", ledgers[source][step])
-        for by_budget in ledgers.values():
-            if step + 1 < len(by_budget):
-                by_budget[step + 1].absorb("a smaller budget's example", by_budget[step])
-    findings.evasion[UNGUARDED] = [share(int(ledger.fooled.sum()), len(arena)) for ledger in ledgers["bundle"]]
-    for name, by_budget in ledgers.items():
-        findings.evasion[name] = [share(int(ledger.evaded.sum()), len(ledger.arena)) for ledger in by_budget]
-        findings.wins_by_attack[name] = headline[name].wins
-    return headline
+        right = (seen := changed(corrupt)).label == test.classes
+        findings.false_alarms_under[name] = share_of(seen.flagged)
+        findings.right_answers_lost_under[name] = share_of(seen.flagged[right])
+        findings.errors_under[name] = share_of(~right)
+    test = test[:UNFAMILIAR_IMAGES]
+    findings.unfamiliar_flagged = {name: share_of(changed(make).flagged) for name, make in UNFAMILIAR.items()}

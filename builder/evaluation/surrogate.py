@@ -12,30 +12,30 @@ from builder.images.image_set import ImageSet
 from builder.images.splits import Splits
 from builder.learning.recipe import Recipe
 from builder.learning.stages import Stages
-from builder.networks.guarded import Guarded
 from builder.options import EFFORTS, Options
 from builder.subject.classifier import Classifier
 from builder.subject.preflight import Subject
-from sdk.bundle import Manifest
+from sdk.backends.graphs import Parts
+from sdk.manifest import Manifest
 
 FIT_IMAGES = 64
 SAMPLES_PER_FED_STEP = 150
 
 
-def train_surrogate(classifier: nn.Module, manifest: Manifest, images: ImageSet, samples: int, seed: int) -> Guarded:
+def train_surrogate(classifier: nn.Module, manifest: Manifest, images: ImageSet, samples: int, seed: int) -> Parts:
     """The bundle's recipe with another key, for fewer steps, on `images`."""
     about, wrapped = manifest.about, Classifier(classifier).to(images.device)
     effort = replace(
         EFFORTS["quick"],
-        twin_width=about["twin_width"],
+        twin_width=about.twin_width,
         twin_epochs=EFFORTS["default"].twin_epochs,
         twin_samples=samples,
         attack_images=(4, 32),
         attack_macs=1e10,
         fed_steps=math.ceil(samples / SAMPLES_PER_FED_STEP),
     )
-    method = {name: about[name] for name in ("eps", "transform", "harden", "pretrained_twin") if name in about}
-    options = Options(**method, effort=effort, seed=seed)
+    method = {name: getattr(about, name) for name in ("eps", "transform", "harden", "pretrained_twin")}
+    options = Options(**method, false_alarms_of=manifest.false_alarms_of, effort=effort, seed=seed)
     subject = Subject(wrapped, manifest.input, list(manifest.classes), count_macs(wrapped, images[:1].images()))
     with tempfile.TemporaryDirectory() as scratch:
         splits = Splits(images, images[:FIT_IMAGES], images[:0], 0)

@@ -74,3 +74,8 @@ def random_boxes(images: Tensor, smallest: float, largest: float) -> Tensor:
 def random_regions(images: Tensor, masks: Tensor | None, whole_share: float) -> Tensor:
     """The whole image for a share of the batch; elsewhere the user's mask, or a random box if there is none."""
     return (random_boxes(images, 0.15, 0.6) if masks is None else masks) | (uniform(images, 0, 1) < whole_share)
+
+
+def round_to(images: Tensor, levels: int | None) -> Tensor:
+    images = images.clamp(0, 1)
+    return images if levels is None else (images * levels).round() / levels

@@ -4,7 +4,7 @@ import hashlib
 import math
 import tempfile
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -55,6 +55,7 @@ class ImageSet:
     names: np.ndarray
     digests: np.ndarray  # equal for equal pixels
     mask_digest: bytes = b""
+    repeats: dict[bytes, int] = field(default_factory=dict)  # by digest: how often an image came, if more than once
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -84,6 +85,13 @@ class ImageSet:
     def batches(self, size: int | None = None) -> Iterator["ImageSet"]:
         size = size or max(1, 2**22 // math.prod(self.contract.shape))
         return (self[start : start + size] for start in range(0, len(self), size))
+
+    def unit_batches(self) -> Iterator[Tensor]:
+        return (batch.images() for batch in self.batches())
+
+    @property
+    def copies(self) -> np.ndarray:
+        return np.array([self.repeats.get(digest, 1) for digest in self.digests.tolist()], int)
 
     def fingerprint(self) -> str:
         content = self.digests.tobytes() + self.classes.tobytes() + self.mask_digest + repr(self.contract).encode()

@@ -1,4 +1,4 @@
-"""Fits the fusion head's linear experts."""
+"""Fits the linear experts of the texture test."""
 
 from collections.abc import Mapping, Sequence
 
@@ -8,23 +8,21 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
 from torch import Tensor
 
+from builder.learning import tuning
+from builder.learning.tails import tail_scaling
 from builder.networks.fusion import FEATURES, Fusion
 
 CLASSIFIER_FEATURES = ("margin", "third margin", "energy")
 FALLBACKS = ((*CLASSIFIER_FEATURES, "twin energy"), CLASSIFIER_FEATURES)
-TWIN_ATTACK = "twin attack"
-FEWEST_EXAMPLES = 3
-TAIL = 0.05
-TAIL_ODDS = -2.0  # where the tail starts; even odds then lie beyond all but a hundredth of benign images
 
 
-def fit_fusion(benign: Tensor, attacked: Mapping[str, Tensor], allowed: Sequence[str] = tuple(FEATURES)) -> Fusion:
+def fit_experts(benign: Tensor, attacked: Mapping[str, Tensor], allowed: Sequence[str] = tuple(FEATURES)) -> Fusion:
     """From the features of benign images, and of attacks by kind.
 
-    Where the twin's trunk, or the whole twin, does not help on rows held out of the fit, the head does without it.
+    Where the twin's trunk, or the whole twin, does not help on rows held out of the fit, the experts do without it.
     """
-    attacked = {kind: rows for kind, rows in attacked.items() if len(rows) >= FEWEST_EXAMPLES}
-    if not attacked.keys() - {TWIN_ATTACK}:
+    attacked = {kind: rows for kind, rows in attacked.items() if len(rows) >= tuning.FEWEST_EXAMPLES}
+    if not attacked:
         return _fit(benign, attacked, allowed)
     smaller = ([name for name in allowed if name in kept] for kept in FALLBACKS)
     choices = [allowed, *filter(None, smaller)]
@@ -35,19 +33,16 @@ def _held_out_auroc(benign: Tensor, attacked: Mapping[str, Tensor], names: Seque
     results = []
     for fitted, held in ((0, 1), (1, 0)):
         head = _fit(benign[fitted::2], {kind: rows[fitted::2] for kind, rows in attacked.items()}, names)
-        rows = torch.cat([benign[held::2], *(r[held::2] for kind, r in attacked.items() if kind != TWIN_ATTACK)])
-        results.append(roc_auc_score(np.arange(len(rows)) >= len(benign[held::2]), head.score(rows)))
+        rows = torch.cat([benign[held::2], *(rows[held::2] for rows in attacked.values())])
+        results.append(roc_auc_score(np.arange(len(rows)) >= len(benign[held::2]), head.texture(rows)))
     return float(np.mean(results))
 
 
 def _fit(benign: Tensor, attacked: Mapping[str, Tensor], names: Sequence[str]) -> Fusion:
-    experts = []
-    for kind, rows in attacked.items():
-        # Whoever holds the bundle can set every other feature, so that expert relies on the hardened margin alone.
-        usable = [name for name in names if kind != TWIN_ATTACK or name == "twin margin"]
-        if (expert := _fit_expert(benign.numpy(), rows.numpy(), usable)) is not None:
-            experts.append(expert)
-    experts = experts or [-_only("margin")]
+    found = [_fit_expert(benign.numpy(), rows.numpy(), names) for rows in attacked.values()]
+    if attacked and "twin energy" in names:  # no other feature can excuse a perturbation's texture from this one
+        found.append(_fit_expert(benign.numpy(), torch.cat(list(attacked.values())).numpy(), ["twin energy"]))
+    experts = [expert for expert in found if expert is not None] or [-_only("margin")]
     return Fusion(experts + (_overconfidence(benign.numpy()) if "energy" in names else []))
 
 
@@ -58,11 +53,8 @@ def _only(name: str) -> np.ndarray:
 def _overconfidence(benign: np.ndarray) -> list[np.ndarray]:
     """An expert that needs no examples: long attacks drive the classifier's energy below that of any benign image."""
     expert = -_only("energy")
-    values = benign @ expert[:-1]
-    start = np.quantile(values, 1 - TAIL)
-    if (scale := (values[values >= start] - start).mean()) < 1e-4:
-        return []
-    return [np.append(expert[:-1] / scale, TAIL_ODDS - start / scale)]
+    scale, offset = tail_scaling(benign @ expert[:-1])
+    return [np.append(scale * expert[:-1], offset + tuning.OVERCONFIDENT_ODDS)]
 
 
 def _fit_expert(benign: np.ndarray, attacked: np.ndarray, names: Sequence[str]) -> np.ndarray | None:

@@ -8,11 +8,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from builder.attacks import Goal, bim, run_attack
-from builder.attacks.goal import round_to
+from builder.attacks import PAPER_WEIGHT, Goal, bim, run_attack
 from builder.compute import batch_size, in_mixed_precision
 from builder.images import augment
 from builder.images.image_set import ImageSet
+from builder.learning import tuning
+from builder.learning.benign import varied
 from builder.learning.optimiser import Optimiser
 from builder.learning.perturbations import Bank
 from builder.networks.texture import Texture
@@ -21,19 +22,12 @@ from sdk.scoring import energy
 
 Batch = tuple[Tensor, Tensor, Tensor]  # clean images, their labels, adversarial images
 
-GAP = 4.0
-BRANCH_BATCH = 40
-PAIRED = 14  # benign images that are the originals of perturbed ones in their batch
-JPEG_QUALITIES = 60, 96
-CLASSIFIER_RATE = 1e-5
-PAPER_WEIGHT = 0.1
-
 
 def energy_bounds(clean: Tensor, adversarial: Tensor) -> tuple[float, float]:
     """Equation 22: the mean energies. Iterated attacks can lie below clean images, which would invert the bounds
-    and teach nothing, so the upper bound stays GAP above the lower."""
+    and teach nothing, so the upper bound stays above the lower."""
     lower, upper = float(clean.mean()), float(adversarial.mean())
-    return lower, max(upper, lower + GAP)
+    return lower, max(upper, lower + tuning.ENERGY_GAP)
 
 
 def energy_hinge(clean: Tensor, adversarial: Tensor, bounds: tuple[float, float]) -> Tensor:
@@ -68,24 +62,18 @@ def tune_branch(
     """The twin's energy branch has one output, so it has no cross-entropy and cannot disturb the trunk."""
 
     def next_batch() -> Batch:
-        clean, adversarial = bank.perturb(BRANCH_BATCH, families, eps)
-        others = train[torch.randint(len(train), (BRANCH_BATCH - PAIRED,)).numpy()]
-        benign = torch.cat([clean[:PAIRED], _varied(others, eps)])
+        clean, adversarial = bank.perturb(tuning.BRANCH_BATCH, families, eps)
+        others = train[torch.randint(len(train), (tuning.BRANCH_BATCH - tuning.PAIRED,)).numpy()]
+        benign = torch.cat([clean[: tuning.PAIRED], varied(others, eps)])
         # Shifting both alike keeps the branch from learning positions, or the grid of a compressed image.
-        return augment.shift(benign), benign.new_zeros(BRANCH_BATCH, dtype=torch.long), augment.shift(adversarial)
+        return (
+            augment.shift(benign),
+            benign.new_zeros(tuning.BRANCH_BATCH, dtype=torch.long),
+            augment.shift(adversarial),
+        )
 
     with cast(Texture, branch[0]).whitened(train, eps):
         tune_energy(branch.train(), next_batch, Optimiser(branch, steps), steps, weight=1.0)
-
-
-def _varied(batch: ImageSet, eps: float) -> Tensor:
-    """Harmless changes that leave a texture of their own: optics, noise and, for 8-bit images, compression."""
-    images, levels = batch.images(), batch.contract.levels
-    images[::2] = augment.vary_optics(images[::2])
-    images = round_to(augment.add_some_noise(images, eps), levels)
-    if levels == 255:
-        images[::5] = augment.jpeg(images[::5], int(torch.randint(*JPEG_QUALITIES, ())))
-    return images
 
 
 def tune_classifier(classifier: nn.Module, train: ImageSet, eps: float, steps: int) -> None:
@@ -99,4 +87,4 @@ def tune_classifier(classifier: nn.Module, train: ImageSet, eps: float, steps: i
         attack = partial(bim, eps=eps, steps=int(torch.randint(1, 5, ())))
         return images, labels, run_attack(attack, in_mixed_precision(classifier), images, goal)[0]
 
-    tune_energy(classifier, next_batch, torch.optim.Adam(classifier.parameters(), CLASSIFIER_RATE), steps)
+    tune_energy(classifier, next_batch, torch.optim.Adam(classifier.parameters(), tuning.CLASSIFIER_RATE), steps)

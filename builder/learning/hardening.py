@@ -4,53 +4,64 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from builder.attacks.goal import gradient
+from builder.attacks.goal import Goal, gradient
+from builder.attacks.scatterers import random_scatterers, suits_scatterers
 from builder.compute import Model, in_mixed_precision, predict
 from builder.images import augment
 from builder.images.image_set import ImageSet
+from builder.learning import tuning
 from builder.learning.optimiser import Optimiser
 from builder.progress import track
 
-BATCH = 64
-WHOLE_IMAGE_SHARE = 0.85
-STEP = 1.25  # of the budget: one such step from a random start (Wong et al., 2020)
-RIGHT_UNDER_ATTACK = 0.7
-RAMP = 0.15  # the budget can cross its whole range in this share of training
-
 
 def keeps_labels_when_mirrored(classifier: Model, images: Tensor) -> bool:
-    """True of most photographs, false of writing."""
     plain, mirrored = (predict(classifier, batch).argmax(1) for batch in (images, images.flip(3)))
-    return bool((plain == mirrored).float().mean() > 0.9)
+    return bool((plain == mirrored).float().mean() > tuning.MIRROR_AGREEMENT)
 
 
 def harden(trunk: nn.Module, train: ImageSet, samples: int, eps: float, mirror: bool) -> float:
     """Train in place, and return the budget that was reached.
 
-    The budget rises towards `eps` only while the trunk gets most attacked images right. On data that a
-    small network cannot learn robustly, a full budget would cost the clean accuracy that detection depends on.
+    The budget rises towards `eps` only while the trunk gets most attacked images right.
     """
-    steps = max(samples // BATCH, 1)
+    size = tuning.HARDENING_BATCH
+    steps = max(samples // size, 1)
     optimiser, forward = Optimiser(trunk.train(), steps), in_mixed_precision(trunk)
     strength = 0.0
-    schedule = train.sample(steps * BATCH)
+    schedule = train.sample(steps * size)
     for step in track(range(steps), "Hardening the twin" if eps else "Training the twin"):
-        batch = schedule[step * BATCH : (step + 1) * BATCH]
-        images, labels = augment.shift(batch.images()), batch.labels()
-        images = augment.mirror(images) if mirror else images
-        if budget := strength * eps:
-            region = augment.random_regions(images, batch.masks(), WHOLE_IMAGE_SHARE)
-            start = torch.empty_like(images[:1]).uniform_(-budget, budget)
-            probe = (images + start).requires_grad_()
-            change = gradient(F.cross_entropy(forward(probe), labels), probe).sign_().mul_(STEP * budget)
-            images = change.add_(start).clamp_(-budget, budget).mul_(region).add_(images).clamp_(0, 1)
+        batch = schedule[step * size : (step + 1) * size]
+        (images, masks), labels = augmented(batch, mirror), batch.labels()
+        if strength:
+            regions = augment.random_regions(images, masks, tuning.WHOLE_IMAGE_SHARE)
+            images = attacked(forward, images, Goal(labels, mask=regions, levels=None), strength * eps, strength)
         logits = forward(images)
         optimiser.zero_grad()
         F.cross_entropy(logits, labels).backward()
         optimiser.step()
         if eps:
-            is_coping = (logits.argmax(1) == labels).float().mean() > RIGHT_UNDER_ATTACK
-            strength += (1 if is_coping else -1) / (RAMP * steps)
+            is_coping = (logits.argmax(1) == labels).float().mean() > tuning.RIGHT_UNDER_ATTACK
+            strength += (1 if is_coping else -1) / (tuning.RAMP * steps)
             strength = min(max(strength, 0.0), 1.0)
     trunk.eval().requires_grad_(False)
     return strength * eps
+
+
+def augmented(batch: ImageSet, mirror: bool) -> tuple[Tensor, Tensor | None]:
+    """The images and their masks, which move with them."""
+    images, masks = batch.images(), batch.masks()
+    moved = augment.shift(images if masks is None else torch.cat([images, masks], 1))
+    moved = augment.mirror(moved) if mirror else moved
+    gain = augment.uniform(images, -tuning.GAIN_JITTER, tuning.GAIN_JITTER).exp()
+    return moved[:, : images.shape[1]].mul_(gain).clamp_(max=1), None if masks is None else moved[:, -1:] > 0
+
+
+def attacked(forward: Model, images: Tensor, goal: Goal, eps: float, brightness: float) -> Tensor:
+    """One step from a random start. The same gradient places scatterers of that `brightness` on some images."""
+    probe = (images + torch.empty_like(images[:1]).uniform_(-eps, eps)).requires_grad_()
+    slope = gradient(goal.gain(forward(probe)), probe)
+    found = goal.ball(images, eps).step(probe, slope, tuning.HARDENING_STEP * eps)
+    if suits_scatterers(images) and (count := int(tuning.SCATTERED_SHARE * len(images))):
+        echoes = random_scatterers(images[:count], goal[:count].confine(slope[:count]))
+        found[:count].add_(echoes, alpha=brightness).clamp_(max=1)
+    return found

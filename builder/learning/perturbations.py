@@ -6,15 +6,18 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
-from builder.attacks.goal import Goal, gradient, other_classes, per_image, round_to
+from builder.attacks.goal import Goal, gradient, other_classes
+from builder.attacks.scatterers import random_scatterers, suits_scatterers
 from builder.compute import Model, batch_size, in_mixed_precision
 from builder.images import augment
+from builder.images.augment import round_to
 from builder.images.image_set import ImageSet
+from builder.learning import tuning
 from builder.progress import track
 
-MAX_VALUES = 2**25  # in the bank's images
-STEPS = 4
+STEPS = 4  # BIM's
 
 
 @dataclass(frozen=True)
@@ -42,11 +45,12 @@ class Bank:
 
 def collect(classifier: Model, train: ImageSet, count: int, eps: float) -> dict[str, Tensor]:
     """The tensors of a `Bank`, with the rows of `train` that they belong to."""
-    rows = torch.randperm(len(train))[: min(count, max(MAX_VALUES // math.prod(train.contract.shape), 8))]
+    rows = torch.randperm(len(train))[: min(count, max(tuning.BANK_VALUES // math.prod(train.contract.shape), 8))]
     forward, gradients, iterated = in_mixed_precision(classifier), [], []
     batches = list(train[rows.numpy()].batches(batch_size(train[:1].images())))
     for index, batch in enumerate(track(batches, "Collecting gradients")):
         images = current = batch.images()
+        ball = Goal(batch.labels(), levels=None).ball(images, eps)
         for step in range(STEPS):
             current = current.detach().requires_grad_()
             logits = forward(current)
@@ -56,7 +60,7 @@ def collect(classifier: Model, train: ImageSet, count: int, eps: float) -> dict[
             slope = gradient(goal.gain(logits), current)
             if step == 0:
                 gradients.append((slope / (slope.square().mean((1, 2, 3), True).sqrt() + 1e-20)).half().cpu())
-            current = (current + eps / STEPS * slope.sign()).clamp(0, 1)
+            current = ball.step(current, slope, eps / STEPS)
         iterated.append(((current.detach() - images) / eps).half().cpu())
     return {"rows": rows, "gradients": torch.cat(gradients).contiguous(), "iterated": torch.cat(iterated).contiguous()}
 
@@ -66,11 +70,15 @@ def _log_uniform(images: Tensor, low: float, high: float) -> Tensor:
 
 
 def _dense(images: Tensor, slope: Tensor, iterated: Tensor, region: Tensor, eps: float) -> Tensor:
-    """One step, several steps, or several steps from a random start."""
+    """One step, several steps, or several steps from a random start. Some are made smooth."""
     form = augment.uniform(images, 0, 1)
     start = torch.empty_like(images[:1]).uniform_(-1, 1) * (form > 0.7)
     direction = torch.where(form < 0.35, slope.sign(), (iterated * (1 + (form > 0.7)) + start).clamp(-1, 1))
-    return direction * region * _log_uniform(images, eps / 8, 2 * eps)
+    sizes = _log_uniform(images, eps / 8, 2 * eps)
+    coarse = F.avg_pool2d(iterated[::4], int(torch.randint(2, 5, ())), ceil_mode=True).sign()
+    direction[::4] = F.interpolate(coarse, images.shape[2:], mode="bilinear")
+    sizes[::4] = _log_uniform(images[::4], eps / 2, 2 * eps)  # a faint smooth change leaves no trace to learn
+    return direction * region * sizes
 
 
 def _minimal(images: Tensor, slope: Tensor, iterated: Tensor, region: Tensor, eps: float) -> Tensor:
@@ -78,12 +86,16 @@ def _minimal(images: Tensor, slope: Tensor, iterated: Tensor, region: Tensor, ep
 
 
 def _sparse(images: Tensor, slope: Tensor, iterated: Tensor, region: Tensor, eps: float) -> Tensor:
-    """A few of the most salient values go to white, or to either extreme."""
+    """A few of the most salient values go to white, or to either extreme. Half of radar chips get scatterers."""
     salience = torch.where(augment.uniform(images, 0, 1) < 0.5, slope, slope.abs()) * region
     salience = salience * torch.empty_like(images[:1]).uniform_(0.3, 1)
-    top = salience.flatten(1).topk(max(min(salience[0].numel() // 10, 300), 2)).values
-    last = _log_uniform(images, 1.01, top.shape[1]).long().view(-1, 1)
-    return slope.sign() * (salience >= per_image(top.gather(1, last)))
+    top, places = salience.flatten(1).topk(max(min(salience[0].numel() // 10, 300), 2))
+    ranks = torch.arange(top.shape[1], device=top.device)
+    is_chosen = (ranks < _log_uniform(images, 1.01, top.shape[1]).view(-1, 1)) & (top > 0)
+    change = slope.sign() * torch.zeros_like(slope).flatten(1).scatter(1, places, is_chosen.float()).view_as(slope)
+    if suits_scatterers(images):
+        change[::2] = random_scatterers(images[::2], (slope * region)[::2]) * region[::2]
+    return change
 
 
 def _patch(images: Tensor, slope: Tensor, iterated: Tensor, region: Tensor, eps: float) -> Tensor:

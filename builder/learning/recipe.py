@@ -1,7 +1,8 @@
-"""The training stages in order: the classifier's FED if asked, the twin's trunk, its energy, and the fusion head."""
+"""The training stages in order: the classifier's FED if asked, the twin's trunk, its energy, and the three tests."""
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,26 +12,18 @@ from builder import keys
 from builder.compute import predict, seeded, set_layout
 from builder.images.image_set import ImageSet
 from builder.images.splits import Splits
-from builder.learning import attack_sets, fed, hardening, perturbations
-from builder.learning.attack_sets import attack_rows, feature_rows
-from builder.learning.experts import fit_fusion
+from builder.learning import attack_sets, benign, fed, hardening, perturbations, tuning
+from builder.learning.evidence import Evidence
+from builder.learning.familiar import fit_familiarity
 from builder.learning.stages import Stages
-from builder.networks.guarded import Guarded
 from builder.networks.pretrained import PretrainedTrunk
-from builder.networks.twin import Twin, choose_width
+from builder.networks.twin import Trunk, Twin, choose_width
 from builder.options import Options
 from builder.progress import note
 from builder.subject.classifier import ChannelsLast
 from builder.subject.preflight import Subject
+from sdk.backends.graphs import Parts
 from sdk.errors import GuardError
-
-SHORTEST_EPOCH = 1000  # a small set is repeated up to this, or the twin would get too few steps
-BANK_PER_ATTACK_IMAGE = 10  # a gradient costs far less than a set of attacks
-BENIGN_PER_ATTACK_IMAGE = 10
-SMALL_SIDE = 64  # a step on such images is cheap and shows the energy branch few patches
-MIRROR_SAMPLE = 24, 96
-DISTILLED_SHARE = 0.03  # of the twin's samples: each costs a pass through both large networks
-CLASSIFIER_FED_SHARE = 0.2  # of the twin's FED steps
 
 
 @dataclass
@@ -41,13 +34,12 @@ class Recipe:
     stages: Stages
     key: bytes
 
-    def train(self) -> tuple[Guarded, dict[str, object]]:
+    def train(self) -> tuple[Parts, dict[str, Any]]:
         """The guard, and facts about its training for the manifest."""
         facts = self.tune_classifier() if self.options.fed in ("classifier", "both") else {}
         twin, twin_facts = self.twin()
-        with seeded(self.options.seed):
-            fusion = fit_fusion(*self.fusion_rows(twin))
-        return Guarded(self.subject.classifier, twin, fusion.to(self.splits.fit.device)), facts | twin_facts
+        fusion = self.evidence(twin).fusion().to(self.splits.fit.device)
+        return Parts(self.subject.classifier, twin, fusion), facts | twin_facts
 
     @cached_property
     def attack_count(self) -> int:
@@ -57,9 +49,13 @@ class Recipe:
     def target(self) -> ChannelsLast:
         return ChannelsLast(self.subject.classifier, self.splits.fit[:2].images())
 
-    def tune_classifier(self) -> dict[str, object]:
+    @cached_property
+    def _fingerprint(self) -> str:
+        return self.subject.classifier.fingerprint(self.subject.contract.shape)
+
+    def tune_classifier(self) -> dict[str, Any]:
         classifier, holdout = self.subject.classifier, (self.splits.fit, self.splits.calibration)
-        steps = int(CLASSIFIER_FED_SHARE * self.options.budget.fed_steps)
+        steps = int(tuning.CLASSIFIER_FED_SHARE * self.options.budget.fed_steps)
 
         def tune() -> dict[str, Tensor]:
             fed.tune_classifier(self.target, self.splits.train, self.options.eps, steps)
@@ -72,6 +68,7 @@ class Recipe:
             raise GuardError("This classifier is frozen, so FED cannot tune it. Use --fed twin.")
         truth, before = torch.cat([part.labels() for part in holdout]), holdout_labels()
         classifier.load_state_dict(self.stages.run("classifier", self._inputs(self.splits.train, steps), tune))
+        del self._fingerprint
         after = holdout_labels()
         changed = int((before != after).sum())
         drop = float((before == truth).sum() - (after == truth).sum()) / len(truth)
@@ -83,71 +80,82 @@ class Recipe:
             )
         return {"fed_changed_labels": [changed, len(truth)]}
 
-    def twin(self) -> tuple[Twin, dict[str, object]]:
+    def twin(self) -> tuple[Twin, dict[str, Any]]:
         options, budget, train = self.options, self.options.budget, self.splits.train
         shape, class_count = self.subject.contract.shape, len(self.subject.classes)
-        secret = keys.derive_seed(self.key, f"twin {options.seed}")  # the key also decides the twin's training
+        secret = keys.derive_seed(self.key, f"twin {options.seed}")  # the key decides the twin's training
+        trunk: Trunk | PretrainedTrunk
         with seeded(secret):
-            width = choose_width(shape, class_count, self.subject.macs, budget.twin_width)
+            width, reached = choose_width(shape, class_count, self.subject.macs, budget.twin_width), 0.0
         with seeded(secret):
-            twin = Twin(shape, class_count, width, self.key, options.transform).to(train.device)
-        identity, reached = (secret, options.transform, class_count), 0.0
-        if options.pretrained_twin:
-            twin.trunk = self._distilled_trunk(options.pretrained_twin)
-        else:
-            reached = self._harden(twin.trunk, identity, width)
+            if options.pretrained_twin:
+                trunk = self._distilled_trunk(options.pretrained_twin)
+            else:
+                trunk = Trunk(shape, class_count, width, self.key, options.transform).to(train.device)
+                reached = self._harden(trunk, (secret, options.transform, class_count, width))
+        with seeded(secret + 1):
+            twin = Twin(shape, trunk).to(train.device)
 
-        steps = budget.fed_steps * (2 if max(shape[1:]) <= SMALL_SIDE else 1)
+        steps = budget.fed_steps * (2 if max(shape[1:]) <= tuning.SMALL_SIDE else 1)
 
         def train_branch() -> dict[str, Tensor]:
             fed.tune_branch(twin.branch, self._bank(), train, options.families, options.eps, steps)
             return twin.branch.state_dict()
 
         if options.fed in ("twin", "both"):
-            inputs = self._inputs(train, identity, tuple(options.families), steps, repr(twin.branch))
+            inputs = self._inputs(train, secret, tuple(options.families), steps)
             twin.branch.load_state_dict(self.stages.run("energy", inputs, train_branch))
         twin = twin.eval().requires_grad_(False)
         set_layout(twin, torch.channels_last)
-        right = sum(int((predict(twin, b.images()).argmax(1) == b.labels()).sum()) for b in self.splits.fit.batches())
+        with seeded(options.seed):
+            fit_familiarity(twin, train, self.splits.fit, options.eps)
+        right = sum(int((predict(trunk, b.images()).argmax(1) == b.labels()).sum()) for b in self.splits.fit.batches())
         return twin, {"twin_width": width, "twin_eps": reached, "twin_accuracy": right / len(self.splits.fit)}
 
-    def fusion_rows(self, twin: Twin) -> tuple[Tensor, dict[str, Tensor]]:
-        """Features of benign images, and of attacks by family."""
-        fit, eps = self.splits.fit, self.options.eps
+    def evidence(self, twin: Twin) -> Evidence:
+        """What both networks make of the fitting images: as they are, varied, and attacked."""
+        fit, options = self.splits.fit, self.options
         found = self.attacked("fusion-examples", fit, self.attack_count)
-        note("Fitting the fusion head")
-        benign = attack_sets.benign(fit, max(BENIGN_PER_ATTACK_IMAGE * self.attack_count, 3 * len(fit)), eps)
-        attacked = attack_rows(self.target, twin, fit, found, self.options.families, eps)
-        return feature_rows(self.target, twin, benign), attacked
+        note("Fitting the three tests")
+        count = max(tuning.BENIGN_PER_ATTACK_IMAGE * self.attack_count, 3 * len(fit))
+        kinds = [kind for kind in attack_sets.learned_kinds(fit) if kind.family in options.families]
+        with seeded(options.seed):
+            return Evidence.gather(
+                self.target,
+                twin,
+                benign.with_copies(fit, count, options.eps),
+                [(kind, found[kind.name].to(fit.device)) for kind in kinds],
+                only_correct=options.false_alarms_of != "all",
+            )
 
     def attacked(self, name: str, images: ImageSet, count: int) -> dict[str, Tensor]:
         def attack() -> dict[str, Tensor]:
             return attack_sets.adversarial(self.target, images.sample(count), self.options.eps, f"Making {name}")
 
-        kinds = [kind.name for kind in attack_sets.kinds(self.options.eps)]
+        kinds = [(kind.name, kind.settings, kind.brief) for kind in attack_sets.learned_kinds(images)]
         return self.stages.run(name, self._inputs(images, count, kinds), attack)
 
-    def _harden(self, trunk: nn.Module, identity: object, width: int) -> float:
+    def _harden(self, trunk: nn.Module, identity: object) -> float:
         """Returns the budget that was reached."""
         budget, train, eps = self.options.budget, self.splits.train, self.options.eps * self.options.harden
         with seeded(self.options.seed):
-            sample = train.sample(int(np.clip(self.attack_count, *MIRROR_SAMPLE))).images()
+            sample = train.sample(int(np.clip(self.attack_count, *tuning.MIRROR_SAMPLE))).images()
         mirror = hardening.keeps_labels_when_mirrored(self.target, sample)
-        samples = min(budget.twin_epochs * max(len(train), SHORTEST_EPOCH), budget.twin_samples)
+        samples = min(budget.twin_epochs * max(len(train), tuning.SHORTEST_EPOCH), budget.twin_samples)
 
         def train_trunk() -> dict[str, Tensor]:
             reached = hardening.harden(trunk, train, samples, eps, mirror)
             return {**trunk.state_dict(), "reached": torch.tensor(reached)}
 
-        state = self.stages.run("trunk", (identity, train.fingerprint(), width, samples, eps, mirror), train_trunk)
+        state = self.stages.run("trunk", (identity, train.fingerprint(), samples, eps, mirror), train_trunk)
         reached = float(state.pop("reached"))
         trunk.load_state_dict(state)
         return reached
 
-    def _distilled_trunk(self, spec: str) -> nn.Module:
+    def _distilled_trunk(self, spec: str) -> PretrainedTrunk:
         train = self.splits.train
         trunk = PretrainedTrunk(spec, train.contract.shape, len(self.subject.classes)).to(train.device)
-        count = min(len(train), int(DISTILLED_SHARE * self.options.budget.twin_samples) + SHORTEST_EPOCH)
+        count = min(len(train), int(tuning.DISTILLED_SHARE * self.options.budget.twin_samples) + tuning.SHORTEST_EPOCH)
 
         def distil() -> dict[str, Tensor]:
             trunk.distil(self.target, train.sample(count))
@@ -157,7 +165,7 @@ class Recipe:
         return trunk
 
     def _bank(self) -> perturbations.Bank:
-        train, count = self.splits.train, BANK_PER_ATTACK_IMAGE * self.attack_count
+        train, count = self.splits.train, tuning.BANK_PER_ATTACK_IMAGE * self.attack_count
         parts = self.stages.run(
             "gradients", self._inputs(train), lambda: perturbations.collect(self.target, train, count, self.options.eps)
         )
@@ -165,5 +173,4 @@ class Recipe:
 
     def _inputs(self, images: ImageSet, *others: object) -> object:
         """What a stage that runs the classifier on `images` depends on."""
-        classifier = self.subject.classifier.fingerprint()
-        return classifier, images.fingerprint(), self.options.eps, self.options.seed, self.attack_count, others
+        return self._fingerprint, images.fingerprint(), self.options.eps, self.options.seed, self.attack_count, others

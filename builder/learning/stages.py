@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import os
 import shutil
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -12,7 +13,9 @@ from torch import Tensor
 
 from builder import keys
 from builder.compute import seeded
+from builder.learning import tuning
 from builder.progress import note
+from sdk.bundle import beside
 from sdk.errors import GuardError
 
 
@@ -23,17 +26,21 @@ class Stages:
     folder: Path
     announce: bool = True
 
+    def name_for(self, stage: str, inputs: object) -> str:
+        return f"{stage}-{hashlib.sha256(repr((tuning.REVISION, stage, inputs)).encode()).hexdigest()[:24]}"
+
     def run(self, name: str, inputs: object, make: Callable[[], dict[str, Tensor]]) -> dict[str, Tensor]:
         """Each stage is seeded from its inputs, so a resumed pack equals an unbroken one."""
-        identity = hashlib.sha256(repr((name, inputs)).encode()).hexdigest()
-        path = self.folder / f"{name}-{identity[:20]}.safetensors"
+        path = self.folder / f"{self.name_for(name, inputs)}.safetensors"
         if path.exists() and self.announce:
             note(f"Reusing the finished stage: {name}")
         if not path.exists():
-            with seeded(int(identity[20:32], 16)):
+            with seeded(int(path.stem[-12:], 16)):
                 tensors = {key: value.detach().cpu().clone().contiguous() for key, value in make().items()}
-            safetensors.torch.save_file(tensors, path.with_suffix(".partial"))
-            path.with_suffix(".partial").replace(path)
+            partial = path.with_suffix(f".{os.getpid()}.partial")  # packs may share the folder
+            partial.unlink(missing_ok=True)
+            keys.write_secret(partial, safetensors.torch.save(tensors))
+            partial.replace(path)
         return safetensors.torch.load(path.read_bytes())
 
     def random_key(self) -> bytes:
@@ -47,7 +54,7 @@ class Stages:
 @contextlib.contextmanager
 def work_folder(out: Path, chosen: Path | None) -> Iterator[Stages]:
     """A private folder. The default one, beside `out`, outlives only a pack that stops with stages finished."""
-    folder = chosen or out.with_name(f".{out.name}.advguard-work")
+    folder = chosen or beside(out, "work")
     if folder.resolve().is_relative_to(out):
         raise GuardError("--work-dir holds the key, so it must lie outside --out.")
     try:

@@ -1,1 +1,6 @@
 """The networks that run beside the classifier."""
+
+from builder.networks.fusion import FEATURES
+from builder.networks.twin import Twin
+
+__all__ = ["FEATURES", "Twin"]

@@ -18,17 +18,13 @@ class BlockShuffle(nn.Module):
 
     order: Tensor
 
-    def __init__(self, key: bytes, channels: int, block: int) -> None:
+    def __init__(self, key: bytes, shape: tuple[int, int, int], block: int) -> None:
         super().__init__()
         self.block = block
-        self.register_buffer("order", permutation(key, channels * block**2))
+        self.register_buffer("order", permutation(key, shape[0] * block**2))
 
     def forward(self, images: Tensor) -> Tensor:
         return F.pixel_shuffle(F.pixel_unshuffle(images, self.block)[:, self.order], self.block)
-
-    def fold(self, kernel: Tensor) -> Tensor:
-        """The M x M, stride-M kernel that gives on plain images what `kernel` gives on shuffled ones."""
-        return kernel.flatten(1)[:, self.order.argsort()].view_as(kernel)
 
 
 class _OnKeyedHalf(nn.Module):
@@ -66,3 +62,6 @@ class BlockCipher(_OnKeyedHalf):
         encrypted = self.table[(images.detach().clamp(0, 1) * 255).round().long()]
         # A table has no gradient. Passing the identity's through lets attacks and hardening work on it.
         return torch.where(self.chosen, encrypted + (images - images.detach()), images)
+
+
+TRANSFORMS = {"none": nn.Identity, "shuffle": BlockShuffle, "flip": BitFlip, "ffx": BlockCipher}

@@ -31,15 +31,20 @@ class PretrainedTrunk(nn.Module):
             self.register_buffer(name, torch.tensor(config[name]).view(1, -1, 1, 1))
         with torch.no_grad():
             maps = self._maps(torch.zeros(1, *shape))
-            self.head = nn.Linear(self.network.forward_head(maps, pre_logits=True).shape[1], class_count)
+            self.feature_count = self.network.forward_head(maps, pre_logits=True).shape[1]
+        self.head = nn.Linear(self.feature_count, class_count)
         # With as many classes as the classifier, its own may be the same ones.
         self.has_own_logits = self.network.num_classes == class_count
         self.register_buffer("own_share", torch.zeros(()))
 
     def forward(self, images: Tensor) -> Tensor:
+        return self.look(images)[0]
+
+    def look(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        """The class scores, and the pooled features."""
         maps = self._maps(images)
-        logits = self.head(self.network.forward_head(maps, pre_logits=True))
-        return logits + self.own_share * self.network.forward_head(maps) if self.has_own_logits else logits
+        logits = self.head(features := self.network.forward_head(maps, pre_logits=True))
+        return logits + self.own_share * self.network.forward_head(maps) if self.has_own_logits else logits, features
 
     @torch.no_grad()
     def distil(self, classifier: Model, train: ImageSet) -> None:

@@ -30,7 +30,8 @@ class Texture(nn.Module):
         self.norm = nn.BatchNorm2d(width)
 
     def forward(self, images: Tensor) -> Tensor:
-        with torch.autocast(images.device.type, enabled=False):  # bfloat16's rounding would drown the texture
+        # In training, bfloat16's rounding would drown the texture.
+        with torch.autocast(images.device.type, enabled=False) if self.training else contextlib.nullcontext():
             return self.norm(self.conv(self._levels(images)))
 
     @contextlib.contextmanager

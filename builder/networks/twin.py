@@ -1,4 +1,4 @@
-"""The twin: a small keyed network whose class scores are hardened and whose energy is FED-tuned."""
+"""The twin: a small network whose class scores are hardened and whose energy is FED-tuned."""
 
 import math
 
@@ -7,7 +7,9 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from builder.compute import count_macs
-from builder.networks.keyed import BitFlip, BlockCipher, BlockShuffle
+from builder.networks.familiarity import Familiarity
+from builder.networks.keyed import TRANSFORMS
+from builder.networks.pretrained import PretrainedTrunk
 from builder.networks.texture import Texture
 
 BLOCKS_PER_SIDE = 32
@@ -23,32 +25,31 @@ def block_size(height: int, width: int) -> int:
 def choose_width(shape: tuple[int, int, int], class_count: int, classifier_macs: int, widest: int) -> int:
     """Multiples of 16 fill the vector registers of a CPU."""
     for width in range(widest, NARROWEST, -16):
-        trunk = Twin(shape, class_count, width, b"", "none").trunk.eval()
+        trunk = Trunk(shape, class_count, width, b"", "none").eval()
         if count_macs(trunk, torch.zeros(1, *shape)) <= COST_SHARE * classifier_macs:
             return width
     return NARROWEST
 
 
 class Stem(nn.Module):
-    """Pads to whole blocks, applies the keyed transform, and maps each block to one vector."""
+    """Pads to whole blocks, applies the keyed transform if there is one, and maps each block to one vector."""
 
     def __init__(self, shape: tuple[int, int, int], width: int, key: bytes, transform: str) -> None:
         super().__init__()
         channels, rows, columns = shape
         block = block_size(rows, columns)
-        self.padding = (0, -columns % block, 0, -rows % block)
+        # A shuffle inside the convolution's own blocks would only reorder its weights, so keyed blocks span four.
+        whole = block if transform == "none" else 2 * block
+        self.padding = (0, -columns % whole, 0, -rows % whole)
         padded = (channels, rows + self.padding[3], columns + self.padding[1])
         self.blocks_per_side = math.sqrt(padded[1] * padded[2]) / block
-        explicit = {"flip": BitFlip, "ffx": BlockCipher}.get(transform)
-        self.transform = explicit(key, padded, block) if explicit else nn.Identity()
+        self.transform = TRANSFORMS[transform](key, padded, whole)
         self.conv = nn.Conv2d(channels, width, block, block, bias=False)
         self.norm = nn.BatchNorm2d(width)
-        if transform == "shuffle":  # exact, so the shuffle costs nothing in training or in use
-            self.conv.weight.data = BlockShuffle(key, channels, block).fold(self.conv.weight.data)
 
     def forward(self, images: Tensor) -> Tensor:
         images = self.transform(F.pad(images, self.padding) if any(self.padding) else images)
-        return self.norm(self.conv(images * 255 - 128))  # whole numbers, which bfloat16 holds exactly
+        return self.norm(self.conv(images.mul(255).sub_(128)))  # whole numbers, which bfloat16 holds exactly
 
 
 class Pool(nn.Module):
@@ -66,23 +67,44 @@ def _convolution(inputs: int, outputs: int, stride: int, activation: type[nn.Mod
     return [nn.Conv2d(inputs, outputs, 3, stride, 1, bias=False), nn.BatchNorm2d(outputs), activation()]
 
 
+class Trunk(nn.Module):
+    """Seven convolutions that give class scores."""
+
+    def __init__(self, shape: tuple[int, int, int], class_count: int, width: int, key: bytes, transform: str) -> None:
+        super().__init__()
+        channels = 16 if shape[0] == 1 else 32
+        stem = Stem(shape, channels, key, transform)
+        self.stem, self.stages, self.feature_count = nn.Sequential(stem, nn.SiLU()), nn.ModuleList(), 0
+        for outputs, stride in ((width, _first_stride(stem.blocks_per_side)), (2 * width, 2), (4 * width, 2)):
+            layers = _convolution(channels, outputs, stride, nn.SiLU) + _convolution(outputs, outputs, 1, nn.SiLU)
+            self.stages.append(nn.Sequential(*layers))
+            channels, self.feature_count = outputs, self.feature_count + outputs
+        self.head = nn.Linear(channels, class_count)
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.head(self._maps(images)[-1].mean((2, 3)))
+
+    def look(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        """The class scores, and the mean of every channel after each stage."""
+        means = [maps.mean((2, 3)) for maps in self._maps(images)]
+        return self.head(means[-1]), torch.cat(means, 1)
+
+    def _maps(self, images: Tensor) -> list[Tensor]:
+        maps = [self.stem(images)]
+        for stage in self.stages:
+            maps.append(stage(maps[-1]))
+        return maps[1:]
+
+
 class Twin(nn.Module):
     """The trunk gives class log-probabilities. The branch adds one value to all of them, and so sets the energy.
 
     Hardening makes a network blind to small changes and FED makes it alert to them, so each has its own weights.
     """
 
-    def __init__(self, shape: tuple[int, int, int], class_count: int, width: int, key: bytes, transform: str) -> None:
+    def __init__(self, shape: tuple[int, int, int], trunk: Trunk | PretrainedTrunk) -> None:
         super().__init__()
-        channels = 16 if shape[0] == 1 else 32
-        stem = Stem(shape, channels, key, transform)
-        layers: list[nn.Module] = [stem, nn.SiLU()]
-        for outputs, stride in ((width, _first_stride(stem.blocks_per_side)), (2 * width, 2), (4 * width, 2)):
-            layers += _convolution(channels, outputs, stride, nn.SiLU) + _convolution(outputs, outputs, 1, nn.SiLU)
-            channels = outputs
-        layers += [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(channels, class_count)]
-        self.trunk: nn.Module = nn.Sequential(*layers)
-
+        self.trunk, self.familiarity = trunk, Familiarity(shape[0], trunk.feature_count)
         level = nn.Linear(2 * BRANCH_WIDTH, 1)
         nn.init.zeros_(level.weight)
         texture = Texture(shape, BRANCH_WIDTH, block_size(*shape[1:]))
@@ -96,5 +118,7 @@ class Twin(nn.Module):
             level,
         )
 
-    def forward(self, images: Tensor) -> Tensor:
-        return self.trunk(images).log_softmax(1) + self.branch(images)
+    def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        """The twin's logits, and the image's strangeness."""
+        scores, features = self.trunk.look(images)
+        return scores.log_softmax(1) + self.branch(images), self.familiarity(images, features)

@@ -29,8 +29,12 @@ class Classifier(nn.Module):
         # Either way the network gets its own copy, which it may change in place.
         return as_logits(self.network((images - self.mean) / self.std if self.normalises else images.clone()))
 
-    def fingerprint(self) -> str:
-        digest = hashlib.sha256(repr(self.network).encode())
+    @torch.no_grad()
+    def fingerprint(self, shape: tuple[int, int, int]) -> str:
+        """Of the weights, and of what `forward` makes of them on probe images, to the precision of a float16."""
+        generator = torch.Generator().manual_seed(0)
+        logits = self(torch.rand(2, *shape, generator=generator).to(self.mean.device)).cpu()
+        digest = hashlib.sha256((logits @ torch.randn(logits.shape[1], 3, generator=generator)).half().numpy().data)
         for tensor in self.state_dict().values():
             digest.update(tensor.flatten().contiguous().view(torch.uint8).numpy(force=True).data)
         return digest.hexdigest()

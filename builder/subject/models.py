@@ -4,6 +4,7 @@ import functools
 import importlib
 import importlib.util
 import sys
+import zipfile
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from builder.subject.checkpoints import load_weights
-from sdk.backends.torchscript import using_jit
+from sdk import backends
+from sdk.backends.graphs import using_jit
 from sdk.errors import GuardError
 
 SPEC_FORMS = "torchvision:NAME, timm:NAME, file.py:factory, package.module:factory, a TorchScript .pt or a .pt2"
@@ -64,14 +66,15 @@ def _from_file(path: Path) -> nn.Module:
         raise GuardError(f"The model file {path} does not exist.")
     if path.suffix == ".pt2":
         return Exported(path)
-    try:
-        with using_jit():
-            return torch.jit.load(path, map_location="cpu")
-    except RuntimeError as error:
+    if not zipfile.is_zipfile(path) or not any(zipfile.Path(path).glob("*/constants.pkl")):
         raise GuardError(
             f"{path} is not a TorchScript file. If it holds weights, pass it as --weights and name the architecture "
             f"with --model: {SPEC_FORMS}."
-        ) from error
+        )
+    if not backends.is_installed("torchscript"):
+        raise GuardError(f"{path} is TorchScript, but {backends.NO_TORCHSCRIPT}.")
+    with using_jit():
+        return torch.jit.load(path, map_location="cpu")
 
 
 def _import(origin: str) -> Any:

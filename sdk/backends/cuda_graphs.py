@@ -35,21 +35,21 @@ class CudaGraphs:
     def __init__(
         self,
         classifier: Callable[[Tensor], Tensor],
-        twin: Callable[[Tensor], Tensor],
-        fusion: Callable[[Tensor, Tensor], Tensor],
+        twin: Callable[[Tensor], Sequence[Tensor]],
+        judge: Callable[[Tensor, Sequence[Tensor]], Sequence[Tensor]],
         shape: tuple[int, int, int],
         device: torch.device,
     ) -> None:
         self._device, self._lock = device, threading.Lock()
         self._stream, twin_stream = torch.cuda.Stream(device), torch.cuda.Stream(device)
 
-        def forward(images: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        def forward(images: Tensor) -> Sequence[Tensor]:
             twin_stream.wait_stream(self._stream)
             with torch.cuda.stream(twin_stream):
-                twin_logits = twin(images)
+                seen = twin(images)
             logits = classifier(images)
             self._stream.wait_stream(twin_stream)
-            return logits, twin_logits, fusion(logits, twin_logits)
+            return logits, *judge(logits, seen)
 
         self._recordings = {}
         self._stream.wait_stream(torch.cuda.current_stream(device))

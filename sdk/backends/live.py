@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from sdk.arrays import Array, to_tensor
-from sdk.backends.torchscript import inference
+from sdk.backends.torch import inference
 from sdk.scoring import as_logits, energy
 
 

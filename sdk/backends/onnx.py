@@ -1,15 +1,18 @@
 """The onnxruntime backend. It never imports torch."""
 
 import functools
+import os
 from collections.abc import Sequence
 
 import numpy as np
-import onnxruntime
 
 from sdk.arrays import to_numpy
 from sdk.backends import Runtime
 from sdk.bundle import DETECTOR_ONNX, Bundle, guard_onnx
 from sdk.errors import GuardError
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # it is on by default, and read at import
+import onnxruntime
 
 
 class Backend:

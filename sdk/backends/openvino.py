@@ -1,5 +1,6 @@
 """The OpenVINO backend: the bundle's ONNX graphs on a CPU."""
 
+import os
 import sys
 import threading
 from collections.abc import Sequence
@@ -11,6 +12,7 @@ import numpy as np
 from sdk.arrays import to_numpy
 from sdk.backends import Runtime
 from sdk.bundle import DETECTOR_ONNX, Bundle, guard_onnx
+from sdk.errors import GuardError
 
 # Importing openvino also imports its model converter, which reports the import to an analytics service.
 # openvino carries on without a converter that cannot be imported.
@@ -22,11 +24,23 @@ finally:
     if _converter_is_hidden:
         del sys.modules[_CONVERTER]
 
+_PROCESS = os.getpid()
+
+
+def _refuse_after_fork() -> None:
+    """A child has none of OpenVINO's worker threads, and would wait for them for ever."""
+    if os.getpid() != _PROCESS:
+        raise GuardError(
+            "OpenVINO cannot run in a process forked from one that has used it. Load the guard after the fork, "
+            "start workers with `spawn`, or use backend='onnx'."
+        )
+
 
 class _Graph:
     """Compiled on first use: once for single images, where fixed shapes are faster, and once for any batch."""
 
     def __init__(self, content: bytes, threads: int | None) -> None:
+        _refuse_after_fork()
         self._core = openvino.Core()
         self._model = self._core.read_model(content)
         # Without the precision hint, OpenVINO computes in bfloat16 where it can, and labels change.
@@ -35,7 +49,7 @@ class _Graph:
         self._requests: dict[bool, Any] = {}
         self._lock = threading.Lock()  # a request serves one call at a time, on all its threads
 
-    def request(self, shapes: Sequence[tuple[int, ...]]) -> Any:
+    def _request(self, shapes: Sequence[tuple[int, ...]]) -> Any:
         is_single = shapes[0][0] == 1
         if is_single not in self._requests:
             model = self._model.clone()
@@ -44,8 +58,9 @@ class _Graph:
         return self._requests[is_single]
 
     def run(self, *inputs: np.ndarray) -> tuple[np.ndarray, ...]:
+        _refuse_after_fork()
         with self._lock:
-            return self.request([array.shape for array in inputs]).infer(inputs, share_inputs=True).to_tuple()
+            return self._request([array.shape for array in inputs]).infer(inputs, share_inputs=True).to_tuple()
 
 
 class Backend:
@@ -55,7 +70,6 @@ class Backend:
     def __init__(self, bundle: Bundle, runtime: Runtime) -> None:
         self._guard = _Graph(bundle.read(guard_onnx(runtime.precision)), runtime.threads)
         self._detector = _Graph(bundle.read(DETECTOR_ONNX), runtime.threads)
-        self._guard.request([(1, *bundle.manifest.input.shape)])  # an unknown operator fails here
 
     def run(self, images: np.ndarray, logits: np.ndarray | None) -> Sequence[np.ndarray]:
         return self._guard.run(images) if logits is None else (logits, *self._detector.run(images, logits))

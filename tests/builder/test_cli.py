@@ -83,7 +83,7 @@ def test_pack_from_the_command_line(model, test_folder, tmp_path, monkeypatch):
         *("--eps", "16/255", "--size", "16x16", "--key-file", tmp_path / "key", "--precisions", "none"),
     )
     assert status == 0 and "Latency" in printed and "Caught, DeepFool" in printed
-    assert Guard.load(tmp_path / "out").bundle.manifest.about["eps"] == 16 / 255
+    assert Guard.load(tmp_path / "out").bundle.manifest.about.eps == 16 / 255
 
 
 def test_demo(monkeypatch):

@@ -159,7 +159,7 @@ def test_differentiable_matches_check_and_has_gradients(guard, pixels):
 @pytest.mark.parametrize("precision", ["fp16", "int8"])
 def test_each_precision_has_its_own_calibration_or_is_left_out(bundle, guard, pixels, precision):
     manifest, variant = guard.bundle.manifest, {"int8": "int8-onnx"}.get(precision, precision)
-    if variant in manifest.about["left_out"]:
+    if variant in manifest.about.left_out:
         with pytest.raises(GuardError, match=f"no {precision}"):
             Guard.load(bundle, "cpu", "onnx", precision)
         return

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import tifffile
 import torch
+from builder.networks.guarded import Guarded
 from conftest import BACKENDS, KEY, TINY, write_folder
 from torch import nn
 
@@ -14,7 +15,6 @@ from builder.bundling import export
 from builder.commands import pack as pipeline
 from builder.compute import seeded
 from builder.learning import fed, hardening
-from builder.networks.guarded import Guarded
 from sdk import Guard, GuardError
 from sdk.bundle import Bundle
 
@@ -82,7 +82,7 @@ def test_fed_of_the_classifier_changes_a_copy_and_has_a_limit(tiny_pack, model, 
 @pytest.mark.parametrize("transform", ["flip", "ffx"])
 def test_other_keyed_transforms_export(tiny_pack, transform):
     summary, _ = tiny_pack(transform=transform)
-    assert summary.manifest.about["left_out"] == {}
+    assert summary.manifest.about.left_out == {}
 
 
 class Wrapped(nn.Module):
@@ -97,7 +97,7 @@ class Wrapped(nn.Module):
 def test_a_model_without_an_onnx_form_still_packs(tiny_pack, model, pixels):
     network = Wrapped(model, after=lambda logits: logits + 0 * logits.kthvalue(2, 1, True).values)
     summary, out = tiny_pack(network, precisions=["int8"])
-    assert "kthvalue" in summary.manifest.about["left_out"]["onnx"] and "Left out: int8" in str(summary)
+    assert "kthvalue" in summary.manifest.about.left_out["onnx"] and "Left out: int8" in str(summary)
     assert len(Guard.load(out).check(pixels)) == len(pixels)
     with pytest.raises(GuardError, match="no ONNX"):
         Guard.load(out, backend="onnx")
@@ -125,7 +125,7 @@ def test_a_crash_inside_openvino_leaves_only_openvino_out(tiny_pack, monkeypatch
     run, crash = subprocess.run, [sys.executable, "-c", "import os; os._exit(139)"]
     monkeypatch.setattr(subprocess, "run", lambda _, **options: run(crash, **options))
     summary, out = tiny_pack(precisions=["int8"])
-    assert {"openvino", "int8-openvino"} <= summary.manifest.about["left_out"].keys()
+    assert {"openvino", "int8-openvino"} <= summary.manifest.about.left_out.keys()
     assert Guard.load(out, "cpu").backend == "onnx"
 
 

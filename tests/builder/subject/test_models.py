@@ -9,7 +9,7 @@ import torchvision
 
 from builder.subject.models import load_model
 from sdk import Guard, GuardError
-from sdk.backends.torchscript import using_jit
+from sdk.backends.graphs import using_jit
 from sdk.scoring import as_logits
 
 FACTORY = "from torch import nn\n\ndef make():\n    return nn.Sequential(nn.Flatten(), nn.Linear(4, 3))\n"

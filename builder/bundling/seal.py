@@ -1,10 +1,10 @@
-"""Calibration of a folder of graphs: each precision on its own outputs, through the backend that will run it."""
+"""Seals a folder of graphs: each precision is calibrated on its own outputs, through the backend that will run it."""
 
 import contextlib
 import subprocess
 import sys
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -15,20 +15,15 @@ from torch.nn import functional as F
 
 import sdk
 from builder.images.image_set import ImageSet
-from sdk import backends, probes
-from sdk.arrays import to_numpy
-from sdk.bundle import MANIFEST, PROBES, SIGNATURE, Bundle, Manifest, describe, guard_onnx
+from builder.judging import Judged
+from sdk import Guard, backends, probes
+from sdk.bundle import PROBES, SIGNATURE, Bundle, describe, guard_onnx
+from sdk.calibration import Calibration
 from sdk.contract import Contract
 from sdk.errors import GuardError
-from sdk.inputs import chunk_size
+from sdk.manifest import MANIFEST, About, Manifest
 
 PROBE_COUNT = 2
-
-
-@dataclass(frozen=True)
-class Outputs:
-    labels: np.ndarray
-    scores: np.ndarray
 
 
 def open_unsealed(folder: Path, manifest: Manifest) -> Bundle:
@@ -43,15 +38,24 @@ def open_unsealed(folder: Path, manifest: Manifest) -> Bundle:
 def start_variants(bundle: Bundle, device: str, left_out: dict[str, str]) -> Iterator[tuple[str, backends.Backend]]:
     """Each variant in the manifest, fp32 first, on the backend that this machine would choose for it.
 
-    A reduced precision that cannot start here goes into `left_out`, with the reason.
+    A reduced precision that cannot run here goes into `left_out`, with the reason.
     """
+    contract = bundle.manifest.input
     for variant in list(bundle.manifest.calibration):
         precision, _, only = variant.partition("-")
         runtime = backends.Runtime(only or "auto", "cpu" if only else device, precision)
         with leaving_out(variant, left_out):
             if only == "openvino" and backends.is_installed(only):
-                require_openvino_survives(bundle.folder / guard_onnx(precision), bundle.manifest.input)
-            yield variant, backends.start(bundle, backends.choose(bundle, runtime)[0], runtime)
+                require_openvino_survives(bundle.folder / guard_onnx(precision), contract)
+            backend = backends.start(bundle, name := backends.choose(bundle, runtime)[0], runtime)
+            with backends.blaming(name):
+                probes.probe_outputs(backend, np.zeros((1, *contract.shape), np.uint8))
+            yield variant, backend
+
+
+def uncalibrated(backend: backends.Backend, manifest: Manifest) -> Guard:
+    """For its labels and scores; its flags mean nothing."""
+    return Guard(backend, manifest.input, manifest.classes, Calibration([0.0], 0.99))
 
 
 @contextlib.contextmanager
@@ -73,22 +77,6 @@ def require_openvino_survives(graph: Path, contract: Contract) -> None:
         raise GuardError(f"OpenVINO fails on {graph.name} (exit status {status})")
 
 
-def run(backend: backends.Backend, contract: Contract, batches: Iterable[np.ndarray]) -> Outputs:
-    """On floats in [0, 1]."""
-    labels, scores = [np.empty(0, int)], [np.empty(0, np.float32)]
-    size = chunk_size(contract, backend.device)
-    for batch in batches:
-        for start in range(0, len(batch), size):
-            logits, _, score = backend.run(backend.adopt(batch[start : start + size]), None)
-            labels.append(to_numpy(logits).argmax(1))
-            scores.append(to_numpy(score))
-    return Outputs(np.concatenate(labels), np.concatenate(scores))
-
-
-def unit_batches(images: ImageSet) -> Iterator[np.ndarray]:
-    return (images.contract.to_unit(batch.pixels())[0] for batch in images.batches())
-
-
 def make_probes(backend: backends.Backend, contract: Contract) -> np.ndarray:
     """Smooth random images. The score jumps where the top two logits swap, so the most clear-cut are kept."""
     coarse = torch.rand(8, contract.channels, 6, 6, generator=torch.Generator().manual_seed(0))
@@ -101,29 +89,50 @@ def make_probes(backend: backends.Backend, contract: Contract) -> np.ndarray:
 class Sealer:
     """Collects each variant's calibration and probe outputs, then writes the manifest."""
 
-    def __init__(self, contract: Contract) -> None:
-        self._contract = contract
+    def __init__(self, manifest: Manifest, images: ImageSet, is_labelled: bool) -> None:
+        """`images` are the calibration images."""
+        self.manifest = replace(manifest, calibration={}, calibration_correct={})
+        self._images, self._is_labelled = images, is_labelled
         self._probes: dict[str, np.ndarray] = {}
-        self.calibration: dict[str, list[float]] = {}
 
-    def add(self, variant: str, backend: backends.Backend, scores: np.ndarray) -> None:
-        if not np.isfinite(scores).all():
+    def calibration(self, clean: Judged) -> Calibration:
+        """From one variant's verdicts on the calibration images."""
+        copies, right = self._images.copies, clean.label == self._images.classes
+        correct = representative(clean.score[right], copies[right]) if self._is_labelled else None
+        rate, of = self.manifest.false_alarm_rate, self.manifest.false_alarms_of
+        return Calibration(representative(clean.score, copies), rate, correct, of)
+
+    def add(self, variant: str, backend: backends.Backend, clean: Judged) -> None:
+        if not np.isfinite(clean.score).all():
             raise GuardError(f"Some clean images get no finite score in {variant}. Check the weights and --range.")
+        calibration = self.calibration(clean)
         if not self._probes:
-            self._probes["images"] = make_probes(backend, self._contract)
+            self._probes["images"] = make_probes(backend, self.manifest.input)
         outputs = probes.probe_outputs(backend, self._probes["images"])
         if not all(np.isfinite(values).all() for values in outputs.values()):
             raise GuardError(f"The classifier overflows on synthetic images in {variant}.")
         self._probes |= {f"{variant}.{name}": np.ascontiguousarray(values) for name, values in outputs.items()}
-        self.calibration[variant] = np.sort(scores).tolist()
+        self.manifest.calibration[variant] = calibration.scores.tolist()
+        if calibration.correct is not None and self.manifest.format_version > 1:
+            self.manifest.calibration_correct[variant] = calibration.correct.tolist()
 
-    def seal(self, folder: Path, manifest: Manifest, signing_key: Ed25519PrivateKey | None) -> None:
-        precisions = {variant.partition("-")[0] for variant in self.calibration}
+    def seal(self, folder: Path, about: About, signing_key: Ed25519PrivateKey | None) -> None:
+        precisions = {variant.partition("-")[0] for variant in self.manifest.calibration}
         for graph in list(folder.glob("guard-*.onnx")):
             if graph.stem.removeprefix("guard-") not in precisions:
                 graph.unlink()
         (folder / PROBES).write_bytes(safetensors.numpy.save(self._probes))
-        text = open_unsealed(folder, replace(manifest, calibration=self.calibration)).manifest.to_bytes()
+        text = open_unsealed(folder, replace(self.manifest, about=about)).manifest.to_bytes()
         (folder / MANIFEST).write_bytes(text)
         if signing_key is not None:
             (folder / SIGNATURE).write_bytes(signing_key.sign(text))
+
+
+def representative(scores: np.ndarray, copies: np.ndarray) -> np.ndarray:
+    """One sorted score for each distinct image, such that the promise holds whether or not repeats recur in use.
+
+    Each is the higher of two at its rank: with every image counted once, and with it counted as often as it came.
+    """
+    once, with_repeats = np.sort(scores), np.sort(scores.repeat(copies))
+    ranks = -(-np.arange(1, len(once) + 1) * len(with_repeats) // max(len(once), 1))
+    return np.maximum(once, with_repeats[ranks - 1])

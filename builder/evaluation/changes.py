@@ -1,11 +1,17 @@
-"""Harmless changes that a deployed guard will meet."""
+"""What a deployed guard will meet besides attacks: harmless changes, and frames that show nothing."""
 
 from collections.abc import Callable
 
+import torch
 from torch import Tensor
 from torchvision.transforms.v2.functional import gaussian_blur
 
-from builder.images.augment import add_noise, jpeg
+from builder.images.augment import add_noise, jpeg, uniform
+
+UNFAMILIAR: dict[str, Callable[[Tensor], Tensor]] = {
+    "Uniform noise": torch.rand_like,
+    "Blank frames": lambda images: uniform(images, -0.1, 1.1).clamp(0, 1).expand_as(images),
+}
 
 
 def corruptions(eps: float) -> dict[str, Callable[[Tensor], Tensor]]:

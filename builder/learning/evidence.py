@@ -1,0 +1,56 @@
+"""The rows that the fusion head is fitted on."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from builder.attacks import Kind
+from builder.compute import Model, predict
+from builder.learning import tuning
+from builder.learning.experts import fit_experts
+from builder.learning.tails import share_out
+from builder.networks.fusion import FEATURES, Fusion, features
+from builder.networks.twin import Twin
+
+
+def observe(twin: Twin, images: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
+    """The fusion's features and the strangeness, on the CPU."""
+    seen = predict(lambda batch: torch.column_stack(twin(batch)), images)
+    return features(logits.to(seen), seen[:, :-1]).cpu(), seen[:, -1].cpu()
+
+
+@dataclass(frozen=True)
+class Evidence:
+    benign: Tensor
+    strangeness: Tensor  # of the benign rows
+    attacked: dict[str, Tensor]  # by the expert that they are for
+
+    @classmethod
+    def gather(
+        cls,
+        classifier: Model,
+        twin: Twin,
+        benign: Iterable[tuple[Tensor, Tensor]],
+        attacks: Sequence[tuple[Kind, Tensor]],
+        only_correct: bool,
+    ) -> "Evidence":
+        """With `only_correct`, the classifier's wrong answers do not count as benign."""
+        parts = []
+        for images, labels in benign:
+            logits = predict(classifier, images)
+            parts.append((*observe(twin, images, logits), (logits.argmax(1) == labels).cpu()))
+        rows, strangeness, right = map(torch.cat, zip(*parts, strict=True))
+        counted = right if only_correct and right.sum() >= 2 * tuning.FEWEST_EXAMPLES else slice(None)
+        groups = defaultdict(list)
+        for kind, images in attacks:
+            if len(images):
+                expert = kind.name if len(images) >= tuning.FEWEST_FOR_OWN_EXPERT else kind.family
+                groups[expert].append(observe(twin, images, predict(classifier, images))[0])
+        return cls(rows[counted], strangeness[counted], {name: torch.cat(found) for name, found in groups.items()})
+
+    def fusion(self, allowed: Sequence[str] = tuple(FEATURES)) -> Fusion:
+        """`allowed` limits the features of the texture test."""
+        return share_out(fit_experts(self.benign, self.attacked, allowed), self.benign, self.strangeness)

@@ -1,0 +1,39 @@
+"""The recipe's constants, each with its reason. What depends on `--effort` is in `builder.options`."""
+
+REVISION = 1  # names every cached stage: raise it with any change to what training or an attack computes
+
+# Hardening
+HARDENING_BATCH = 64
+WHOLE_IMAGE_SHARE = 0.85  # the rest is attacked in a region, as the SAR paper's attacks are
+HARDENING_STEP = 1.25  # of the budget: one such step from a random start (Wong et al., 2020)
+RIGHT_UNDER_ATTACK = 0.7  # under this, a larger budget would cost the clean accuracy that the agreement test needs
+RAMP = 0.15  # the budget can cross its whole range in this share of training
+SCATTERED_SHARE = 0.3  # of each batch also gets scatterers, which no small budget covers
+GAIN_JITTER = 0.1  # in log brightness: darker images otherwise lose their margin, and more jitter costs robustness
+SHORTEST_EPOCH = 1000  # a small set is repeated up to this, or the twin would get too few steps
+MIRROR_SAMPLE = 24, 96  # the fewest and most images on which the classifier shows whether mirroring keeps labels
+MIRROR_AGREEMENT = 0.9  # most photographs pass this, and writing does not
+DISTILLED_SHARE = 0.03  # of the twin's samples: each costs a pass through both large networks
+
+# FED
+ENERGY_GAP = 4.0  # the least distance between the hinge's bounds, in nats
+BRANCH_BATCH = 40  # benign images, and as many perturbed ones
+PAIRED = 14  # of those benign images are the originals of perturbed ones, so that only the perturbation differs
+JPEG_QUALITIES = 60, 96  # what cameras and messengers save
+SMALL_SIDE = 64  # a step on such images is cheap and shows the energy branch few patches, so it gets twice the steps
+BANK_PER_ATTACK_IMAGE = 10  # a gradient costs far less than a set of attacks
+BANK_VALUES = 2**25  # bounds the bank's memory
+CLASSIFIER_RATE = 1e-5  # ten times the paper's, for a sixth of its steps
+CLASSIFIER_FED_SHARE = 0.2  # of the twin's FED steps: each runs the large network
+
+# The tests
+# Of the false alarms: agreement, texture, familiarity. Only agreement hinders an attacker who holds the bundle, and
+# it gains from every flag that it is allowed. What the other two catch mostly lies far from clean images.
+SHARES = 0.7, 0.25, 0.05
+TAIL = 0.1  # the share of benign images from which a score's exponential tail is estimated
+FAMILIAR_IMAGES = 4000  # enough for the covariance of some hundreds of features
+RIDGE = 0.01  # of a feature's variance: directions with less would magnify the differences between runtimes
+BENIGN_PER_ATTACK_IMAGE = 10  # a benign image costs one pass, and a set of attacks about a hundred
+FEWEST_FOR_OWN_EXPERT = 20  # kinds with fewer examples share an expert with their family
+FEWEST_EXAMPLES = 3  # for any expert
+OVERCONFIDENT_ODDS = -1.3  # at the start of the tail; even odds then lie beyond all but 3% of benign images
