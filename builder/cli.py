@@ -12,6 +12,7 @@ from typing import Any
 
 import builder
 from builder import options
+from sdk.contract import INTERPOLATIONS, MAGNITUDES
 from sdk.errors import GuardError
 
 FAILED = 2  # 1 is kept for `check`, where it means flagged
@@ -61,6 +62,10 @@ def size(text: str) -> tuple[int, int]:
     return int(height), int(width or height)
 
 
+def resize(text: str) -> int | tuple[int, int]:
+    return int(text) if text.isdecimal() else size(text)
+
+
 def words(text: str) -> list[str]:
     return [] if text == "none" else [word.strip() for word in text.split(",")]
 
@@ -96,6 +101,11 @@ def _parser() -> argparse.ArgumentParser:
     add("--mean", type=numbers, help="the classifier's normalisation, as 0.485,0.456,0.406")
     add("--std", type=numbers)
     add("--size", type=size, help="SIDE or HEIGHTxWIDTH (default: the first image's)")
+    add("--resize", type=resize, help="before the centre crop to --size: the shorter SIDE, or HEIGHTxWIDTH")
+    add("--interpolation", choices=INTERPOLATIONS, help="of the resize (default bilinear, or a timm model's own)")
+    add("--grey", choices=["before", "after"], help="turn colour files grey, before or after the resize")
+    add("--bgr", action="store_true", help="the classifier takes blue first; your images stay RGB")
+    add("--magnitude", choices=MAGNITUDES, help="how complex radar data becomes pixels (default linear)")
     add("--fit", choices=["crop", "resize"], help="for files of another size (default with --size: resize)")
     add("--range", type=pair, help="LOW,HIGH: the pixel values that the classifier sees as 0 and 1")
     add("--classes", type=class_names, help="names in the order of the outputs: a,b,c or a .txt file")

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from sdk.calibration import images_needed
 from sdk.errors import GuardError
 
@@ -41,7 +43,13 @@ class Options:
     mean: Sequence[float] | None = None
     std: Sequence[float] | None = None
     size: Any = None  # a side, or (height, width)
+    resize: Any = None  # before the crop: the shorter side, or (height, width)
     fit: str | None = None
+    interpolation: str | None = None
+    grey: str | None = None
+    bgr: bool = False
+    preprocess: Any = None  # a torchvision or timm transform, in place of the pipeline's other options
+    magnitude: str = "linear"
     range: tuple[float, float] | None = None
     classes: Sequence[str] | None = None
     masks: Path | None = None
@@ -71,6 +79,11 @@ class Options:
             if (value := getattr(self, name)) is not None:
                 values = value.tolist() if hasattr(value, "tolist") else value
                 object.__setattr__(self, name, (values,) * repeat if isinstance(values, int | float) else tuple(values))
+        if self.resize is not None:
+            sides = np.ravel(self.resize).tolist()
+            object.__setattr__(self, "resize", sides[0] if len(sides) == 1 else tuple(sides))
+        if self.magnitude == "db" and self.range is None:
+            raise GuardError("--magnitude db needs the decibels that are black and white, as --range=-40,10.")
         images_needed(self.false_alarm_rate)
         if self.classes is not None and len(self.classes) < 2:
             raise GuardError("--classes needs two or more names: a list with commas, or a .txt file with one a line.")

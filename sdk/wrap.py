@@ -44,9 +44,9 @@ def calibrate_live(
 
 def _contract_of(image: Any, channels_last: bool | None) -> Contract:
     if inputs.is_file(image):
-        from sdk.files import decode
+        from sdk.files.reading import decode
 
-        height, width, channels = decode(image).shape
+        height, width, channels = decode(image).pixels.shape
         return Contract(channels - (channels in (2, 4)), height, width)  # without alpha
     shape = tuple(getattr(image, "shape", ()))
     if len(shape) not in (2, 3):

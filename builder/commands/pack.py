@@ -73,8 +73,8 @@ def prepare(
     key = keys.read_key(options.key_file) if options.key_file else options.key or stages.random_key()
     sources = [open_source(given) for given in (holdout, train) if given is not None]
     splits.require_enough(len(sources[0]), options.false_alarm_rate, train is not None)
-    network, options = _network(model, options)
-    subject = preflight.examine(network, sources, options, device)
+    is_pretrained = isinstance(model, str) and model.startswith("timm:") and options.weights is None
+    subject = preflight.examine(_network(model, options), sources, options, device, is_pretrained)
     export.trace(subject.classifier, torch.zeros(2, *subject.contract.shape, device=device))  # fail now, not at the end
 
     decoded = [_labelled(source, subject, options, stages, device) for source in sources]
@@ -92,20 +92,15 @@ def prepare(
     return Recipe(subject, sets, options, stages, key.encode() if isinstance(key, str) else key), facts
 
 
-def _network(model: nn.Module | str, options: Options) -> tuple[nn.Module, Options]:
-    """A frozen float32 copy. A pretrained timm model also brings its normalisation and size."""
+def _network(model: nn.Module | str, options: Options) -> nn.Module:
+    """A frozen float32 copy."""
     if isinstance(model, nn.Module):
         network = frozen_copy(model)
         if options.weights is not None:
             load_weights(network, options.weights)
-        return network.float(), options
+        return network.float()
     torch.manual_seed(options.seed)
-    network = frozen_copy(load_model(str(model), options.weights)).float()
-    if str(model).startswith("timm:") and options.weights is None:
-        config: Any = network.pretrained_cfg
-        stated = {"mean": config["mean"], "std": config["std"], "size": config["input_size"][1:]}
-        options = replace(options, **{name: value for name, value in stated.items() if getattr(options, name) is None})
-    return network, options
+    return frozen_copy(load_model(str(model), options.weights)).float()
 
 
 def _labelled(

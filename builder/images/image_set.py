@@ -19,6 +19,9 @@ from sdk import files, inputs
 from sdk.arrays import to_tensor
 from sdk.contract import Contract, pixel_kind
 from sdk.errors import GuardError
+from sdk.files import reading
+from sdk.files.fitting import conform, fit
+from sdk.files.npy import to_channels_last
 
 
 class RowFile:
@@ -97,7 +100,9 @@ def read_item(source: Source, index: int, contract: Contract) -> np.ndarray:
         pixels = files.read_image(item, contract)
     else:
         try:
-            pixels = files.conform(files.to_channels_last(item, contract.channels), contract)
+            pixels = to_channels_last(item, contract.channels)
+            is_ready = pixels.shape[:2] == contract.shape[1:]  # as `check` takes arrays: already resized and cropped
+            pixels = conform(pixels, replace(contract, resize=None) if is_ready else contract)
         except GuardError as error:
             raise GuardError(f"{source.names[index]}: {error}") from None
     if pixel_kind(pixels) == "float" and not np.isfinite(pixels).all():
@@ -143,8 +148,8 @@ def decode_labelled(source: Source, contract: Contract, device: torch.device) ->
 
 
 def read_mask(path: Path, contract: Contract) -> np.ndarray:
-    inside = (files.decode(path)[:, :, :3] != 0).any(2, keepdims=True)
-    return files.fit(inside.astype(np.float32), contract) > 0
+    inside = (reading.decode(path).pixels[:, :, :3] != 0).any(2, keepdims=True)
+    return np.moveaxis(fit(inside.astype(np.float32), contract), 2, 0) > 0
 
 
 def _mask_paths(folder: Path) -> dict[Path, Path]:

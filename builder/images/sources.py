@@ -11,9 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from sdk import files, inputs
+from sdk import inputs
 from sdk.arrays import to_numpy
 from sdk.errors import GuardError
+from sdk.files import listing
+from sdk.files.formats import FORMAT_NAMES
+from sdk.files.npy import to_channels_last
+from sdk.files.reading import decode
 
 
 @dataclass(frozen=True)
@@ -27,6 +31,11 @@ class Source:
     def __len__(self) -> int:
         return len(self.names)
 
+    def pixels(self, index: int, channels: int | None) -> np.ndarray:
+        """H x W x C, as saved. `channels` tells the layout of arrays."""
+        item = self.item(index)
+        return decode(item, channels).pixels if inputs.is_file(item) else to_channels_last(item, channels)
+
 
 def open_source(data: Any) -> Source:
     if isinstance(data, str | os.PathLike):
@@ -39,12 +48,12 @@ def open_source(data: Any) -> Source:
     else:
         source = _dataset(data)
     if not len(source):
-        raise GuardError(f"Found no images in {data}. The file types are {' '.join(sorted(files.SUFFIXES))}.")
+        raise GuardError(f"Found no images in {data}. The formats are {FORMAT_NAMES}.")
     return source
 
 
 def _folder(folder: Path) -> Source:
-    paths = files.list_images(folder)
+    paths = listing.list_images(folder)
     relative = [path.relative_to(folder) for path in paths]
     names = [path.as_posix() for path in relative]
     loose = [name for name in names if "/" not in name]
@@ -52,7 +61,7 @@ def _folder(folder: Path) -> Source:
         return Source(names, paths.__getitem__, None)
     if loose:
         raise GuardError(f"{folder / loose[0]} lies beside the class folders. Move it into its class, or remove it.")
-    classes = [entry.name for entry in files.visible_entries(folder) if entry.is_dir()]
+    classes = [entry.name for entry in listing.visible_entries(folder) if entry.is_dir()]
     return Source(names, paths.__getitem__, [path.parts[0] for path in relative], classes)
 
 

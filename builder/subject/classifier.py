@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,19 +16,31 @@ class Classifier(nn.Module):
     mean: Tensor
     std: Tensor
 
-    def __init__(self, network: nn.Module, mean: Sequence[float] = (0.0,), std: Sequence[float] = (1.0,)) -> None:
+    def __init__(
+        self, network: nn.Module, mean: Sequence[float] = (0.0,), std: Sequence[float] = (1.0,), bgr: bool = False
+    ) -> None:
+        """`mean` and `std` are in the order of the channels that the network takes."""
         super().__init__()
         if min(std) <= 0:
             raise GuardError("--std must be positive.")
-        self.network = network
+        self.network, self.bgr = network, bgr
         self.normalises = any(mean) or any(value != 1 for value in std)
         for name, values in (("mean", mean), ("std", std)):
             self.register_buffer(name, torch.tensor(values, dtype=torch.float32).view(1, -1, 1, 1))
         self.training = False
 
     def forward(self, images: Tensor) -> Tensor:
+        return as_logits(self.raw_output(images))
+
+    def raw_output(self, images: Tensor) -> Any:
+        images = images.flip(1) if self.bgr else images
         # Either way the network gets its own copy, which it may change in place.
-        return as_logits(self.network((images - self.mean) / self.std if self.normalises else images.clone()))
+        return self.network((images - self.mean) / self.std if self.normalises else images.clone())
+
+    def with_input(self, **changes: Any) -> "Classifier":
+        """The same network behind another `mean`, `std` or `bgr`."""
+        own = {"mean": self.mean.flatten().tolist(), "std": self.std.flatten().tolist(), "bgr": self.bgr}
+        return Classifier(self.network, **own | changes).to(self.mean.device)
 
     def fingerprint(self) -> str:
         digest = hashlib.sha256(repr(self.network).encode())

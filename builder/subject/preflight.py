@@ -14,19 +14,13 @@ from builder.compute import count_macs, predict
 from builder.images import image_set, labels
 from builder.images.sources import Source
 from builder.options import Options
+from builder.subject import alternatives, pipeline
 from builder.subject.classifier import Classifier
-from sdk import files, inputs
-from sdk.contract import FULL_SCALE, Contract, pixel_kind
+from sdk.contract import Contract
 from sdk.errors import GuardError
 from sdk.scoring import refuse_probabilities
 
 SAMPLE_MACS = 3e11  # the classifier's work on the sample of the holdout
-COMMON_NORMALISATIONS = (
-    ((0.0,), (1.0,)),
-    ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)),
-    ((0.5,), (0.5,)),
-    ((0.0,), (1 / 255,)),
-)
 
 
 @dataclass(frozen=True)
@@ -39,11 +33,15 @@ class Subject:
     macs: int
 
 
-def examine(network: nn.Module, sources: Sequence[Source], options: Options, device: torch.device) -> Subject:
-    """`sources` starts with the holdout."""
+def examine(
+    network: nn.Module, sources: Sequence[Source], options: Options, device: torch.device, is_pretrained: bool = False
+) -> Subject:
+    """`sources` starts with the holdout. `is_pretrained` says that timm supplied the weights."""
     holdout = sources[0]
-    classifier = Classifier(network, options.mean or (0.0,), options.std or (1.0,)).to(device)
-    contract = _find_contract(classifier, holdout, options, device)
+    first = pipeline.first_images(holdout, pipeline.input_channels(network))
+    options = pipeline.complete(options, network, first, is_pretrained)
+    classifier = Classifier(network, options.mean or (0.0,), options.std or (1.0,), options.bgr).to(device)
+    contract = _find_contract(classifier, first, options)
     macs = count_macs(classifier, torch.zeros(1, *contract.shape, device=device))
     count = int(np.clip(min(SAMPLE_MACS / macs, 2**25 / math.prod(contract.shape)), 24, 512))
     rows = _across_classes(holdout)[:count]
@@ -73,7 +71,9 @@ def examine(network: nn.Module, sources: Sequence[Source], options: Options, dev
         places = iter(named)
         order = [next(places) if name in named else name for name in likely]
     truth = labels.to_indices(names, order)
-    _check_normalisation(classifier, images, truth, predictions)
+    if options.min_accuracy != 0:
+        sample = alternatives.Sample(holdout, rows, images, truth, predictions == truth)
+        alternatives.refuse_worse_pipeline(classifier, contract, sample)
     if labels.contradicts([order[i] for i in truth], predictions, order, likely):
         raise GuardError(
             f"The classifier disagrees with the class order {','.join(order[:30])}. "
@@ -84,7 +84,8 @@ def examine(network: nn.Module, sources: Sequence[Source], options: Options, dev
     if accuracy < floor:
         raise GuardError(
             f"The classifier's accuracy on the holdout is {accuracy:.0%}, which is implausible. Check the "
-            "normalisation (--mean, --std), --size, --fit, --range, --classes and the weights, or lower --min-accuracy."
+            "normalisation (--mean, --std), --size, --resize, --fit, --bgr, --range, --classes and the weights, or "
+            "lower --min-accuracy."
         )
     return Subject(classifier, contract, order, macs)
 
@@ -96,32 +97,23 @@ def _across_classes(source: Source) -> list[int]:
     return sorted(rows, key=lambda row: next(turns[source.labels[row] if source.labels else ""]))
 
 
-def _find_contract(classifier: Classifier, holdout: Source, options: Options, device: torch.device) -> Contract:
-    """Depth and size come from the first images, and the channels are the first count that the classifier accepts."""
-    expected = next((weight.shape[1] for weight in classifier.network.parameters() if weight.ndim == 4), None)
-    items = map(holdout.item, range(min(len(holdout), 8)))
-    decoded = [(files.decode if inputs.is_file(item) else files.to_channels_last)(item, expected) for item in items]
-    pixels, kind = decoded[0], pixel_kind(decoded[0])
-    if kind == "float" and not options.range and all(abs(255 * x - (255 * x).round()).max() < 1e-3 for x in decoded):
-        kind = "uint8"  # 8-bit images after ToTensor: attacks on them must survive 8-bit rounding too
-    height, width = options.size or pixels.shape[:2]
-    fit = options.fit or ("resize" if options.size else None)
-    failures = []
-    for channels in dict.fromkeys([expected or pixels.shape[2], pixels.shape[2], 3, 1]):
-        contract = Contract(channels, height, width, fit, kind, *(options.range or (0, FULL_SCALE[kind])))
+def _find_contract(classifier: Classifier, first: Sequence[np.ndarray], options: Options) -> Contract:
+    """The channels are the first count that the classifier accepts."""
+    failures, given = [], first[0].shape[2]
+    for channels in [3] if options.bgr else dict.fromkeys([pipeline.input_channels(classifier) or given, given, 3, 1]):
+        contract = pipeline.contract_for(first, channels, options)
         if {classifier.mean.numel(), classifier.std.numel()} - {1, channels}:
             failures.append(f"--mean and --std need one value for each of its {channels} channels")
             continue
         try:
-            predict(classifier, torch.zeros(2, *contract.shape, device=device))
+            with torch.no_grad():
+                classifier.raw_output(torch.zeros(2, *contract.shape, device=classifier.mean.device))
             return contract
-        except GuardError:
-            raise
         except Exception as error:  # the user's code may raise anything
             failures.append(str(error).strip().rpartition("\n")[2])
     raise GuardError(
-        f"The classifier cannot run on a batch of {height} x {width} images: {failures[0]}. Check --size; "
-        "export a .pt2 with a dynamic batch size."
+        f"The classifier cannot run on a batch of {contract.height} x {contract.width} images: {failures[0]}. Check "
+        f"--size{' and --bgr' * options.bgr}; export a .pt2 with a dynamic batch size."
     )
 
 
@@ -149,25 +141,3 @@ def _checked_logits(classifier: Classifier, images: Tensor) -> Tensor:
         if not classifier(images[:2].clone().requires_grad_()).requires_grad:
             raise GuardError("No gradient flows through the classifier. Pass the float model, without no_grad inside.")
     return logits
-
-
-def _check_normalisation(classifier: Classifier, images: Tensor, truth: np.ndarray, predictions: np.ndarray) -> None:
-    """Refuse if a common normalisation is more accurate by a wide margin that chance does not explain."""
-    images, truth, right = images[:96], truth[:96], (predictions == truth)[:96]
-    if right.mean() > 0.9:
-        return
-    own = images.mean((0, 2, 3)).tolist(), images.std((0, 2, 3)).clamp(min=1e-3).tolist()
-    trials = []
-    for mean, std in (*COMMON_NORMALISATIONS, own):
-        if len(mean) in (1, images.shape[1]):
-            logits = predict(Classifier(classifier.network, mean, std).to(images.device), images)
-            trials.append((logits.argmax(1).cpu().numpy() == truth, mean, std))
-    best = max(trial[0].mean() for trial in trials)
-    other, mean, std = next(trial for trial in trials if trial[0].mean() >= best - 0.03)
-    won, lost = (other & ~right).sum(), (right & ~other).sum()
-    if won - lost > max(0.1 * len(right), 3 * math.sqrt(won + lost)):
-        flags = " ".join(f"--{name} {','.join(f'{v:.3g}' for v in vs)}" for name, vs in (("mean", mean), ("std", std)))
-        raise GuardError(
-            f"The normalisation looks wrong: holdout accuracy is {right.mean():.0%}, but {other.mean():.0%} with "
-            f"{flags}. Pass the values that the classifier was trained with."
-        )

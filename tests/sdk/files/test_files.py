@@ -59,7 +59,9 @@ def test_exif_rotation_is_applied(orientation, suffix, pixels, tmp_path):
 SAVERS = {
     "png": lambda file, x: file.write(imagecodecs.png_encode(np.ascontiguousarray(x))),
     "tiff": lambda file, x: tifffile.imwrite(file, x.squeeze(), byteorder=">", compression="lzw"),
-    "planar tiff": lambda file, x: tifffile.imwrite(file, planes(x), photometric="minisblack"),
+    "planar tiff": lambda file, x: tifffile.imwrite(
+        file, planes(x), photometric="minisblack", planarconfig="separate" if x.shape[2] > 1 else None
+    ),
     "npy": np.save,
     "npy, channels first": lambda file, x: np.save(file, planes(x)),
 }
