@@ -95,6 +95,7 @@ def _parser() -> argparse.ArgumentParser:
     add = command("pack", _printing("pack"), "Train and calibrate a guard for a classifier.", bundle=False)
     add("--model", required=True, help="torchvision:NAME, timm:NAME, file.py:factory, module:factory, .pt or .pt2")
     add("--weights", type=Path, help="a checkpoint for the model")
+    add("--weights-key", help="which set of weights, in a checkpoint with several")
     add("--train", help="images for the twin; without them the holdout is split")
     add("--holdout", required=True, help="images that the classifier never trained on: a folder or an .npz")
     add("--out", required=True, help="the bundle folder")
@@ -142,7 +143,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--seed", type=int)
     add("--device", help="auto, cpu or cuda")
 
-    add = command("check", _check, "Judge image files. Exit status: 0 all clean, 1 some flagged, 2 some unreadable.")
+    add = command("check", _check, "Judge image files. Exit status: 0 all clean, 1 some flagged, 2 some not judged.")
     add("files", nargs="+", type=Path, help="images, or folders of them")
     add("--json", dest="style", action="store_const", const="json")
     add("--csv", dest="style", action="store_const", const="csv")

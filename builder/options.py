@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +41,7 @@ class Options:
     """The command line's flags, which are also the keywords of `builder.pack`. docs/reference.md explains each."""
 
     weights: Path | None = None
+    weights_key: str | None = None
     mean: Sequence[float] | None = None
     std: Sequence[float] | None = None
     size: Any = None  # a side, or (height, width)
@@ -82,8 +84,7 @@ class Options:
         if self.resize is not None:
             sides = np.ravel(self.resize).tolist()
             object.__setattr__(self, "resize", sides[0] if len(sides) == 1 else tuple(sides))
-        if self.magnitude == "db" and self.range is None:
-            raise GuardError("--magnitude db needs the decibels that are black and white, as --range=-40,10.")
+        self._check_values()
         images_needed(self.false_alarm_rate)
         if self.classes is not None and len(self.classes) < 2:
             raise GuardError("--classes needs two or more names: a list with commas, or a .txt file with one a line.")
@@ -99,6 +100,25 @@ class Options:
         for name, values, allowed in choices:
             if unknown := set(values) - set(allowed):
                 raise GuardError(f"--{name} takes {', '.join(allowed)}, not {min(unknown)!r}.")
+
+    def _check_values(self) -> None:
+        """Each of these would otherwise fail late, or be ignored."""
+        has_key = self.key is not None
+        faults = {
+            "key= must be a non-empty str or bytes.": has_key and not (isinstance(self.key, str | bytes) and self.key),
+            "Pass either key= or --key-file.": has_key and self.key_file is not None,
+            "--weights-key needs --weights.": self.weights_key is not None and self.weights is None,
+            "--size takes a side, or a height and a width.": self.size is not None and len(self.size) != 2,
+            "--range takes LOW,HIGH.": self.range is not None and np.shape(self.range) != (2,),
+            "--mean and --std must be finite.": not np.isfinite([*(self.mean or ()), *(self.std or ())]).all(),
+            "--seed must be a whole number from 0.": not (isinstance(self.seed, Integral) and 0 <= self.seed < 2**63),
+            "--min-accuracy must lie between 0 and 1.": not 0 <= (self.min_accuracy or 0) <= 1,
+            "--max-accuracy-drop is a share, such as 0.01.": not -1 <= self.max_accuracy_drop <= 1,
+            "--magnitude db needs its range, as --range=-40,10.": self.magnitude == "db" and self.range is None,
+        }
+        for message, applies in faults.items():
+            if applies:
+                raise GuardError(message)
 
     @property
     def budget(self) -> Effort:

@@ -13,7 +13,7 @@ import ray
 
 from builder.commands.check import judge_files
 from sdk import Guard
-from sdk.files import list_images
+from sdk.files.listing import list_entries
 
 SCHEMA = pyarrow.schema(
     {"file": "string", "class": "string", "flagged": "bool", "p_value": "float64", "reason": "string"}
@@ -30,9 +30,11 @@ class Judge:
 
 if __name__ == "__main__":
     bundle, archive, out = (Path(argument).resolve() for argument in sys.argv[1:])
+    if out.exists() and any(out.iterdir()):  # Ray would add its rows to those already there
+        sys.exit(f"{out} is not empty. Remove it, or name another folder.")
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     ray.init("local", include_dashboard=False)
-    files = ray.data.from_items([str(path) for path in list_images(archive)])
+    files = ray.data.from_items([str(path) for path in list_entries(archive, hidden_images=True)])
     workers = ray.data.ActorPoolStrategy(min_size=1, max_size=os.cpu_count())
     guard = Guard.load(bundle, backend="onnx", threads=1)
     files.map_batches(Judge, fn_constructor_args=[guard], batch_size=256, compute=workers).write_parquet(str(out))

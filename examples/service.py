@@ -15,7 +15,7 @@ import numpy as np
 import prometheus_client as prometheus
 from fastapi import FastAPI, HTTPException, Request, Response
 
-from sdk import Guard, GuardError, Monitor
+from sdk import Guard, GuardError, Monitor, Reason
 from sdk.files import read_image
 
 MAX_BATCH, MAX_WAITING, MAX_BYTES = 32, 1024, 2**25
@@ -26,6 +26,10 @@ def create_app() -> FastAPI:
     monitor, registry = Monitor(guard), prometheus.CollectorRegistry()
     verdicts = prometheus.Counter("advguard_verdicts", "Images judged", ["reason"], registry=registry)
     alerts = prometheus.Counter("advguard_alerts", "Monitor alerts", ["kind"], registry=registry)
+    for reason in Reason:  # a series that appears only with its first event hides that event from rate()
+        verdicts.labels(reason.value)
+    for kind in monitor.alerts:
+        alerts.labels(kind)
     batch_sizes = prometheus.Histogram("advguard_batch_size", "Images per batch", buckets=(1, 4, 16), registry=registry)
     waiting: asyncio.Queue[tuple[np.ndarray, asyncio.Future[dict[str, Any]]]] = asyncio.Queue(MAX_WAITING)
 

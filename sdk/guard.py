@@ -13,7 +13,8 @@ from sdk.arrays import Array, is_tensor, namespace, to_float32, to_numpy, to_ten
 from sdk.bundle import Bundle
 from sdk.contract import Contract
 from sdk.errors import GuardError
-from sdk.scoring import as_logits, energy, refuse_probabilities
+from sdk.outputs import given_logits
+from sdk.scoring import energy
 from sdk.verdict import NO_LABEL, Verdict
 
 
@@ -72,7 +73,9 @@ class Guard:
         """
         from sdk.wrap import calibrate_live
 
-        backend, contract, class_count, scores = calibrate_live(model, holdout_images, false_alarm_rate, channels_last)
+        backend, contract, class_count, scores = calibrate_live(
+            model, holdout_images, false_alarm_rate, classes, channels_last
+        )
         if classes is not None and len(classes) != class_count:
             raise GuardError(f"The classifier has {class_count} classes, but {len(classes)} names were given.")
         return cls(backend, contract, classes or [str(i) for i in range(class_count)], scores, false_alarm_rate)
@@ -83,7 +86,8 @@ class Guard:
         With `logits`, the classifier's output for `x`, only the twin runs.
         """
         if logits is not None:
-            logits = self._accept_logits(logits, inputs.count(x, self.contract, channels_last))
+            logits = given_logits(logits, inputs.count(x, self.contract, channels_last), len(self.classes))
+            logits = to_float32(self._backend.adopt(logits))
         parts, done = [], 0
         for chunk in inputs.chunks(x, self.contract, self._chunk_size, channels_last):
             parts.append(self._run(chunk, None if logits is None else logits[done : done + len(chunk)]))
@@ -118,21 +122,6 @@ class Guard:
             f"Guard({len(self.classes)} classes, input {self.contract.shape}, {self.backend} {self.precision} on "
             f"{self.device}, false alarms <= {self.false_alarm_rate:g})"
         )
-
-    def _accept_logits(self, logits: Any, count: int) -> Array:
-        class_count = len(self.classes)
-        if isinstance(logits, list) and not (logits and is_tensor(logits[0])):
-            logits = np.asarray(logits, np.float32)
-        if count == 1 and getattr(logits, "shape", None) == (class_count,):  # without a batch axis
-            logits = logits[None]
-        logits = to_float32(self._backend.adopt(as_logits(logits)))
-        if len(logits) != count:
-            raise GuardError(f"There are {len(logits)} rows of logits, which is not one for each of {count} images.")
-        if count:
-            if logits.shape[1] != class_count:
-                raise GuardError(f"Expected {class_count} logits per image, got {logits.shape[1]}.")
-            refuse_probabilities(logits)
-        return logits
 
     def _run(self, chunk: Array, given: Array | None) -> list[Array]:
         """The arguments of `_judge`."""

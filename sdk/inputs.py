@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from sdk.arrays import Array, is_tensor, namespace, to_numpy
-from sdk.contract import Contract, pixel_kind
+from sdk.contract import Contract, is_complex, pixel_kind
 from sdk.errors import GuardError
 
 CPU_CHUNK_VALUES = 2**18  # activations stay in cache
@@ -28,7 +28,7 @@ def chunks(images: Any, contract: Contract, size: int, channels_last: bool | Non
     if _is_array(images):
         batch = contract.as_batch(images, channels_last)
         for start in range(0, max(len(batch), 1), size):
-            yield batch[start : start + size]
+            yield _real(batch[start : start + size], contract)
         return
     pending: list[Array] = []
     for item in images if isinstance(images, list | tuple) else [images]:
@@ -61,6 +61,10 @@ def _is_array(item: object) -> bool:
     return isinstance(item, np.ndarray) or is_tensor(item)
 
 
+def _real(batch: Array, contract: Contract) -> Array:
+    return contract.from_complex(to_numpy(batch)) if is_complex(batch) else batch
+
+
 def _stackable(one: Array, other: Array) -> bool:
     return is_tensor(one) == is_tensor(other) and pixel_kind(one) == pixel_kind(other)
 
@@ -77,4 +81,5 @@ def _one_image(item: Any, contract: Contract, channels_last: bool | None) -> Arr
     batch = contract.as_batch(item, channels_last)
     if len(batch) != 1:
         raise GuardError(f"Each item of a list must be one image, but one has shape {tuple(item.shape)}.")
+    batch = _real(batch, contract)
     return batch[0] if is_tensor(batch) and batch.is_cuda else to_numpy(batch[0])

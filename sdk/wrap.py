@@ -1,6 +1,6 @@
 """Calibration of a live classifier, for `Guard.wrap`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from sdk.backends.live import Backend
 from sdk.contract import Contract
 from sdk.errors import GuardError
 from sdk.inputs import chunk_size
+from sdk.outputs import PROBE_IMAGES, logits_key
 from sdk.scoring import refuse_probabilities
 
 FIT_SHARE = 0.2
@@ -19,13 +20,21 @@ FEWEST_TO_FIT = 5
 
 
 def calibrate_live(
-    model: Callable[[Any], Any], holdout: Any, false_alarm_rate: float, channels_last: bool | None
+    model: Callable[[Any], Any],
+    holdout: Any,
+    false_alarm_rate: float,
+    classes: Sequence[str] | None,
+    channels_last: bool | None,
 ) -> tuple[Backend, Contract, int, np.ndarray]:
     """The backend, its input contract, the number of classes and the calibration scores."""
     needed = calibration.images_needed(false_alarm_rate) + FEWEST_TO_FIT
     if inputs.is_file(holdout) or len(holdout) < needed:
         raise GuardError(f"A false-alarm rate of {false_alarm_rate:g} takes a batch of at least {needed} clean images.")
     backend, contract = Backend(model), _contract_of(holdout[0], channels_last)
+    first = backend.adopt(next(inputs.chunks(holdout, contract, PROBE_IMAGES, channels_last)))
+    with torch.no_grad():
+        class_count = len(classes) if classes else None
+        backend.module.logits_key = logits_key(backend.module.raw_output, contract.to_unit(first)[0], class_count)
     rows = []
     for chunk in inputs.chunks(holdout, contract, chunk_size(contract, backend.device), channels_last):
         images, finite = contract.to_unit(backend.adopt(chunk))

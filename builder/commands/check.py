@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from sdk import Guard, GuardError
-from sdk.files import list_images, read_image
+from sdk.files import read_image
+from sdk.files.listing import list_entries
 from sdk.inputs import chunk_size
 
 Row = dict[str, Any]
@@ -19,20 +20,23 @@ COLUMNS = ("file", "class", "label", "flagged", "score", "p_value", "energy", "t
 def scan(bundle: Path, files: Sequence[Path], style: str = "table", **loading: Any) -> int:
     """Print one row per file and return the exit status: 0 all clean, 1 some flagged, 2 some unreadable."""
     guard = Guard.load(bundle, **loading)
-    paths = [found for path in files for found in (list_images(path) if path.is_dir() else [path])]
+    paths = [found for path in files for found in (list_entries(path, hidden_images=True) if path.is_dir() else [path])]
     if not paths:
         raise GuardError(f"Found no images in {', '.join(map(str, files))}.")
-    status = 0
+    status = unjudged = 0
 
     def rows() -> Iterator[Row]:
-        nonlocal status
+        nonlocal status, unjudged
         for row in judge_files(guard, paths):
             status = max(status, 2 if row["error"] else int(row["flagged"]))
             if row["error"]:
+                unjudged += 1
                 print(f"error: {_printable(row['error'])}", file=sys.stderr)
             yield row
 
     {"table": _write_table, "json": _write_json, "csv": _write_csv}[style](rows())
+    if unjudged:
+        print(f"error: {unjudged} of {len(paths)} files were not judged.", file=sys.stderr)
     return status
 
 

@@ -97,10 +97,10 @@ def _network(model: nn.Module | str, options: Options) -> nn.Module:
     if isinstance(model, nn.Module):
         network = frozen_copy(model)
         if options.weights is not None:
-            load_weights(network, options.weights)
+            load_weights(network, options.weights, key=options.weights_key)
         return network.float()
     torch.manual_seed(options.seed)
-    return frozen_copy(load_model(str(model), options.weights)).float()
+    return frozen_copy(load_model(str(model), options.weights, options.weights_key)).float()
 
 
 def _labelled(

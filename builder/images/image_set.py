@@ -13,14 +13,14 @@ import torch
 from torch import Tensor
 
 from builder.images.labels import to_indices
+from builder.images.masks import Masks
 from builder.images.sources import Source
 from builder.progress import track
 from sdk import files, inputs
 from sdk.arrays import to_tensor
 from sdk.contract import Contract, pixel_kind
 from sdk.errors import GuardError
-from sdk.files import reading
-from sdk.files.fitting import conform, fit
+from sdk.files.fitting import conform
 from sdk.files.npy import to_channels_last
 
 
@@ -110,6 +110,11 @@ def read_item(source: Source, index: int, contract: Contract) -> np.ndarray:
     return pixels
 
 
+def read_unit(source: Source, rows: Sequence[int], contract: Contract) -> Tensor:
+    """A few images as floats in [0, 1]."""
+    return torch.cat([to_tensor(contract.to_unit(read_item(source, row, contract)[None])[0]) for row in rows])
+
+
 def decode(
     source: Source,
     contract: Contract,
@@ -124,17 +129,18 @@ def decode(
     rows = range(len(source)) if rows is None else rows
     pixel_file = RowFile(contract.shape, "float32" if contract.kind == "float" else contract.kind, scratch)
     mask_file = None if masks is None else RowFile((1, contract.height, contract.width), bool, scratch)
-    mask_paths = {} if masks is None else _mask_paths(masks)
+    regions, has_region = None if masks is None else Masks(masks), False
     digests, mask_digest = [], hashlib.sha256()
     for row in track(rows, description):
         pixels = read_item(source, row, contract)
         if pixel_kind(pixels) != contract.kind:
             pixels = _to_contract_depth(pixels, contract)
         digests.append(pixel_file.append(pixels))
-        if mask_file is not None:
-            if (path := mask_paths.get(Path(source.names[row]).with_suffix(""))) is None:
-                raise GuardError(f"{masks} has no mask for {source.names[row]}. Each image needs one of the same name.")
-            mask_digest.update(mask_file.append(read_mask(path, contract)))
+        if regions is not None and mask_file is not None:
+            mask_digest.update(mask_file.append(inside := regions.read(source, row, contract)))
+            has_region |= bool(inside.any())
+    if regions is not None and not has_region:
+        raise GuardError(f"Every mask in {masks} is empty. A mask is non-zero where an attacker can act.")
     names = np.array([source.names[row] for row in rows], object)
     order = np.arange(len(rows))
     return ImageSet(
@@ -145,17 +151,6 @@ def decode(
 def decode_labelled(source: Source, contract: Contract, device: torch.device) -> ImageSet:
     """With the classes in the source's own order, for training a classifier."""
     return replace(decode(source, contract, device), classes=to_indices(source.labels or [], source.classes))
-
-
-def read_mask(path: Path, contract: Contract) -> np.ndarray:
-    inside = (reading.decode(path).pixels[:, :, :3] != 0).any(2, keepdims=True)
-    return np.moveaxis(fit(inside.astype(np.float32), contract), 2, 0) > 0
-
-
-def _mask_paths(folder: Path) -> dict[Path, Path]:
-    if not folder.is_dir():
-        raise GuardError(f"The masks folder {folder} does not exist.")
-    return {path.relative_to(folder).with_suffix(""): path for path in files.list_images(folder)}
 
 
 def _to_contract_depth(pixels: np.ndarray, contract: Contract) -> np.ndarray:

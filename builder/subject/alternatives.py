@@ -6,11 +6,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from builder.compute import predict
-from builder.images.image_set import read_item
+from builder.images.image_set import read_unit
 from builder.images.sources import Source
 from builder.subject import pipeline
 from builder.subject.classifier import Classifier
@@ -49,13 +48,11 @@ def refuse_worse_pipeline(classifier: Classifier, contract: Contract, sample: Sa
     colours, right = _clearly_best(_colour_settings(classifier, sample.images), with_colours, given)
 
     def with_geometry(settings: Settings, chosen: np.ndarray) -> np.ndarray:
-        other = replace(contract, **settings)
         try:
-            pixels = [other.to_unit(read_item(sample.source, sample.rows[i], other)[None])[0] for i in chosen]
+            images = read_unit(sample.source, [sample.rows[index] for index in chosen], replace(contract, **settings))
         except GuardError:  # too small for this crop
             return np.zeros(len(chosen), bool)
-        images = torch.from_numpy(np.concatenate(pixels)).to(sample.images.device)
-        return _is_right(classifier.with_input(**colours), images, sample.truth[chosen])
+        return _is_right(classifier.with_input(**colours), images.to(sample.images.device), sample.truth[chosen])
 
     geometry, right = _clearly_best(_geometry_settings(classifier, contract, sample), with_geometry, right)
     if colours or geometry:

@@ -24,13 +24,16 @@ class Classifier(nn.Module):
         if min(std) <= 0:
             raise GuardError("--std must be positive.")
         self.network, self.bgr = network, bgr
+        self.logits_key: int | str | None = None  # among the network's several outputs
         self.normalises = any(mean) or any(value != 1 for value in std)
         for name, values in (("mean", mean), ("std", std)):
             self.register_buffer(name, torch.tensor(values, dtype=torch.float32).view(1, -1, 1, 1))
         self.training = False
 
     def forward(self, images: Tensor) -> Tensor:
-        return as_logits(self.raw_output(images))
+        output = self.raw_output(images)
+        logits = as_logits(output if self.logits_key is None else output[self.logits_key], images.shape[0])
+        return logits if logits.dtype == images.dtype else logits.to(images.dtype)  # after the network's own autocast
 
     def raw_output(self, images: Tensor) -> Any:
         images = images.flip(1) if self.bgr else images
@@ -40,7 +43,9 @@ class Classifier(nn.Module):
     def with_input(self, **changes: Any) -> "Classifier":
         """The same network behind another `mean`, `std` or `bgr`."""
         own = {"mean": self.mean.flatten().tolist(), "std": self.std.flatten().tolist(), "bgr": self.bgr}
-        return Classifier(self.network, **own | changes).to(self.mean.device)
+        other = Classifier(self.network, **own | changes).to(self.mean.device)
+        other.logits_key = self.logits_key
+        return other
 
     def fingerprint(self) -> str:
         digest = hashlib.sha256(repr(self.network).encode())

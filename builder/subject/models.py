@@ -15,6 +15,8 @@ from sdk.backends.torchscript import using_jit
 from sdk.errors import GuardError
 
 SPEC_FORMS = "torchvision:NAME, timm:NAME, file.py:factory, package.module:factory, a TorchScript .pt or a .pt2"
+# With their published weights, torchvision rescales the input of these two. Their auxiliary heads serve only training.
+TORCHVISION_OPTIONS = {name: {"aux_logits": False, "init_weights": False} for name in ("googlenet", "inception_v3")}
 
 
 class Exported(nn.Module):
@@ -32,7 +34,7 @@ class Exported(nn.Module):
         return self
 
 
-def load_model(spec: str, weights: Path | None) -> nn.Module:
+def load_model(spec: str, weights: Path | None, weights_key: str | None = None) -> nn.Module:
     origin, _, name = spec.rpartition(":")
     is_named = origin in ("torchvision", "timm")
     if origin == "torchvision" and weights is None:
@@ -41,7 +43,9 @@ def load_model(spec: str, weights: Path | None) -> nn.Module:
         if Path(spec).suffix in (".pt", ".pth", ".ts", ".jit", ".pt2") or Path(spec).is_file():
             model = _from_file(Path(spec))
         elif origin == "torchvision":
-            model = importlib.import_module("torchvision").models.get_model(name)
+            model = importlib.import_module("torchvision").models.get_model(
+                name, **TORCHVISION_OPTIONS.get(name.lower(), {})
+            )
         elif spec.startswith("timm:"):
             model = importlib.import_module("timm").create_model(spec.removeprefix("timm:"), pretrained=weights is None)
         elif origin:
@@ -55,7 +59,9 @@ def load_model(spec: str, weights: Path | None) -> nn.Module:
     if not isinstance(model, nn.Module):
         raise GuardError(f"{spec} returned a {type(model).__name__}, not a torch.nn.Module.")
     if weights is not None:
-        load_weights(model, weights, adapt_ends=is_named)
+        load_weights(model, weights, is_named, weights_key)
+    if origin == "torchvision" and name.lower() in TORCHVISION_OPTIONS:
+        model.transform_input = next(model.parameters()).shape[1] == 3  # type: ignore[assignment]
     return model
 
 

@@ -12,12 +12,14 @@ from torch import Tensor, nn
 
 from builder.compute import count_macs, predict
 from builder.images import image_set, labels
+from builder.images.folders import refuse_folder_of_splits
 from builder.images.sources import Source
 from builder.options import Options
 from builder.subject import alternatives, pipeline
 from builder.subject.classifier import Classifier
 from sdk.contract import Contract
 from sdk.errors import GuardError
+from sdk.outputs import PROBE_IMAGES, logits_key
 from sdk.scoring import refuse_probabilities
 
 SAMPLE_MACS = 3e11  # the classifier's work on the sample of the holdout
@@ -42,12 +44,19 @@ def examine(
     options = pipeline.complete(options, network, first, is_pretrained)
     classifier = Classifier(network, options.mean or (0.0,), options.std or (1.0,), options.bgr).to(device)
     contract = _find_contract(classifier, first, options)
+    _check_options(options, contract)
+    named = sorted({name for source in sources for name in source.classes})
+    with torch.no_grad():
+        probe = image_set.read_unit(holdout, range(min(len(holdout), PROBE_IMAGES)), contract).to(device)
+        classifier.logits_key = logits_key(classifier.raw_output, probe, len(options.classes or named))
     macs = count_macs(classifier, torch.zeros(1, *contract.shape, device=device))
     count = int(np.clip(min(SAMPLE_MACS / macs, 2**25 / math.prod(contract.shape)), 24, 512))
     rows = _across_classes(holdout)[:count]
     images = image_set.decode(holdout, contract, device, rows=rows, description="Preflight").images()
     logits = _checked_logits(classifier, images)
     predictions, class_count = logits.argmax(1).cpu().numpy(), logits.shape[1]
+    for source in sources:
+        refuse_folder_of_splits(source, class_count, options.classes)
     orders = labels.candidate_orders(sources, class_count, options.classes)
 
     if holdout.labels is None:
@@ -61,7 +70,6 @@ def examine(
         return Subject(classifier, contract, orders[0], macs)
 
     names = [holdout.labels[row] for row in rows]
-    named = sorted({name for source in sources for name in source.classes})
     order = max(orders, key=lambda order: (labels.to_indices(names, order) == predictions).sum(), default=None)
     known = order or named
     likely = labels.likely_order([known[i] for i in labels.to_indices(names, known)], predictions, known, class_count)
@@ -88,6 +96,18 @@ def examine(
             "lower --min-accuracy."
         )
     return Subject(classifier, contract, order, macs)
+
+
+def _check_options(options: Options, contract: Contract) -> None:
+    """Those that depend on the images, and would not be used until after some training."""
+    if contract.levels is not None and options.eps * contract.levels < 1 - 1e-6:
+        raise GuardError(f"--eps {options.eps:g} is less than one step of these pixels, 1/{contract.levels}. Raise it.")
+    if options.pretrained_twin:
+        import timm
+
+        origin, _, name = options.pretrained_twin.partition(":")
+        if origin != "timm" or not (":" in name or timm.is_model(name)) or contract.channels not in (1, 3):
+            raise GuardError("--pretrained-twin takes timm:NAME of a model that timm has, and grey or colour images.")
 
 
 def _across_classes(source: Source) -> list[int]:
@@ -124,13 +144,12 @@ def _checked_logits(classifier: Classifier, images: Tensor) -> Tensor:
             "The classifier must give one row of finite logits per image. Check --mean, --std and weights."
         )
     refuse_probabilities(logits)
-    if logits.shape[1] == 2 and torch.equal(logits[:, 0], -logits[:, 1]) and (logits[:, 1] - 0.25).abs().max() <= 0.25:
-        raise GuardError("The classifier's one output is a probability. Remove its final sigmoid to return the logit.")
     try:
         alone = predict(classifier, images[:1])
-    except (RuntimeError, ValueError) as error:
+    except (RuntimeError, ValueError, IndexError) as error:
         raise GuardError(
-            "The classifier fails on a batch of one. Export it in eval mode, with a dynamic batch size."
+            "The classifier fails on a batch of one. Use flatten(1) rather than squeeze() in it; export it in eval "
+            "mode, with a dynamic batch size."
         ) from error
     if not torch.allclose(alone, logits[:1], atol=0.01 * float(logits.abs().max())):
         raise GuardError(

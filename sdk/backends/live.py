@@ -36,6 +36,7 @@ class LogitDetector(torch.nn.Module):
         self.model, self.training = frozen_copy(model) if isinstance(model, torch.nn.Module) else model, False
         weight = next(self.parameters(), torch.empty(0, dtype=torch.float32))
         self.device, self._dtype = weight.device, weight.dtype
+        self.logits_key: int | str | None = None
         self._centre, self._spread = torch.zeros(2, device=self.device), torch.ones(2, device=self.device)
 
     def fit(self, logits: Tensor) -> None:
@@ -44,10 +45,14 @@ class LogitDetector(torch.nn.Module):
         self._centre, self._spread = features.median(0).values, features.std(0).clamp(min=1e-6)
 
     def forward(self, images: Tensor, logits: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
-        if logits is None:  # on a copy, as a model may normalise in place
-            output = as_logits(self.model(images.to(self._dtype, copy=True)))
+        if logits is None:
+            output = self.raw_output(images)
+            output = as_logits(output if self.logits_key is None else output[self.logits_key], len(images))
             logits = torch.as_tensor(output, dtype=torch.float32, device=self.device)
         return logits, logits, self.score(logits)
+
+    def raw_output(self, images: Tensor) -> Any:
+        return self.model(images.to(self._dtype, copy=True))  # a copy, as a model may normalise in place
 
     def score(self, logits: Tensor) -> Tensor:
         margin, level = ((_features(logits) - self._centre) / self._spread).unbind(1)

@@ -79,6 +79,7 @@ def test_service(bundle, guard, test_folder, monkeypatch):
     assert answers == [
         {"class": None if row["flagged"] else row["class"], "flagged": row["flagged"]} for row in records
     ]
+    assert 'advguard_verdicts_total{reason="non_finite_input"} 0.0' in metrics and 'kind="burst"} 0.0' in metrics
     assert f"advguard_batch_size_sum {len(paths)}.0" in metrics
 
 
@@ -89,3 +90,4 @@ def test_ray_scan(bundle, guard, test_folder, tmp_path):
     found = {row["file"]: row["flagged"] for row in pyarrow.parquet.read_table(tmp_path / "out").to_pylist()}
     paths = list_images(test_folder)
     assert found == dict(zip(map(str, paths), guard.check(paths).flagged.tolist(), strict=True))
+    assert "not empty" in subprocess.run(arguments, capture_output=True, text=True, timeout=60).stderr

@@ -134,3 +134,48 @@ def test_bad_data_is_named(prepared, holdout, tmp_path):
     ):
         with pytest.raises(GuardError, match=message):
             prepared(holdout=data)
+
+
+class Ending(nn.Module):
+    def __init__(self, model, call):
+        super().__init__()
+        self.model, self.call = model, call
+
+    def forward(self, x):
+        return self.call(self.model, x)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda model, x: (x.flatten(1) - 0.5, model(x)),
+        lambda model, x: {"maps": x, "probabilities": model(x).softmax(1), "out": model(x)},
+        lambda model, x: model(x).squeeze(),
+        lambda model, x: torch.autocast("cpu")(model)(x),
+    ],
+)
+def test_models_with_their_usual_outputs(prepared, model, holdout, call):
+    classifier, images = prepared(Ending(model, call)).subject.classifier, holdout[0] / 255
+    for count in (1, 3):
+        torch.testing.assert_close(classifier(images[:count]), model(images[:count]), atol=0.3, rtol=0.02)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"key": ""},
+        {"key": 7},
+        {"seed": -1},
+        {"eps": 1e-3},
+        {"weights_key": "ema"},
+        {"magnitude": "db"},
+        {"interpolation": "cubic"},
+        {"size": 16, "resize": 18, "fit": "resize"},
+        {"pretrained_twin": "timm:nonesuch"},
+        {"masks": "absent"},
+        {"bgr": True},
+    ],
+)
+def test_a_bad_option_is_found_before_training(prepared, options):
+    with pytest.raises(GuardError, match=list(options)[-1].replace("_", "-")):
+        prepared(**options)
