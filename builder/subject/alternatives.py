@@ -19,7 +19,7 @@ from sdk.errors import GuardError
 Settings = dict[str, Any]
 
 MOST_IMAGES = 160
-CLEAR_GAIN = 0.1  # of accuracy
+CLEAR_GAIN = 0.05  # of accuracy
 NEAR_BEST = 0.03  # an earlier, more common pipeline is preferred within this of the best
 IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 CAFFE_MEAN = (0.408, 0.458, 0.485)  # in BGR order

@@ -28,6 +28,9 @@ def read_netpbm(content: bytes, channels: int | None, file_rules: int) -> Raster
         has_more = b"P" in body
     else:
         length = shape[0] * ((shape[1] + 7) // 8) if variant == "4" else count * dtype.itemsize
+        if header[0].endswith(b"\r") and body.startswith(b"\n") and len(body) > length:  # a header from Windows
+            body = body[1:]
+            content = header[0] + body if file_rules > 1 else content
         has_more = bool(body[length:].strip(b"\0\t\r\n "))
     if has_more:
         raise GuardError(SEVERAL_IMAGES)

@@ -26,7 +26,7 @@ def read_tiff(file: IO[bytes], channels: int | None, file_rules: int) -> Raster:
         _check_tiles(page)
         _check_one_image(tiff)
         is_signed = page.sampleformat != SAMPLEFORMAT.UINT and file_rules > 1
-        if page.bitspersample <= 8 and not is_signed and not _is_beyond_pillow(page, channels):
+        if page.bitspersample in (1, 2, 4, 8) and not is_signed and not _is_beyond_pillow(page, channels):
             file.seek(0)
             with open_picture(file, "TIFF") as image:
                 return frame_pixels(image, channels)

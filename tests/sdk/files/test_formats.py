@@ -149,6 +149,10 @@ def test_a_file_is_scaled_by_its_own_depth_unless_a_range_is_declared(white, for
         )
 
 
+def test_a_pnm_header_with_windows_line_ends():
+    assert np.array_equal(read(b"P6\r\n24 16\r\n255\r\n" + COLOUR.tobytes()), COLOUR)
+
+
 def test_format_1_reads_shallow_files_as_it_did():
     old, values = Contract.from_manifest(PLAIN.to_manifest(1), 1), COLOUR.astype(np.uint16) * 4
     assert np.array_equal(read(tiff(values, bitspersample=12), old), values)
