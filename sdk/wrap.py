@@ -45,7 +45,7 @@ def calibrate_live(
     refuse_probabilities(logits)
 
     # The promise needs calibration images that nothing was fitted on.
-    logits = logits[np.random.default_rng(0).permutation(len(logits))]
+    logits = logits[np.random.default_rng(0).permutation(len(logits)).tolist()]
     fit_count = FEWEST_TO_FIT + min(int(FIT_SHARE * len(logits)), len(logits) - needed)
     backend.module.fit(logits[:fit_count])
     return backend, contract, logits.shape[1], to_numpy(backend.module.score(logits[fit_count:]))

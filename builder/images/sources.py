@@ -64,10 +64,9 @@ def _are_labels(second: Any, first: Any) -> bool:
 
 
 def _folder(folder: Path) -> Source:
-    paths, skipped = [], []
-    for entry in listing.list_entries(folder):
-        (paths if listing.is_image(entry) else skipped).append(entry)
-    if skipped:
+    entries = listing.list_entries(folder)
+    paths = list(filter(listing.is_image, entries))
+    if skipped := sorted(set(entries) - set(paths)):
         note(f"Skipped {len(skipped)} entries of {folder} that are not images, such as {skipped[0].name!r}.")
     relative = [path.relative_to(folder) for path in paths]
     names = [path.as_posix() for path in relative]

@@ -42,7 +42,11 @@ class Classifier(nn.Module):
 
     def with_input(self, **changes: Any) -> "Classifier":
         """The same network behind another `mean`, `std` or `bgr`."""
-        own = {"mean": self.mean.flatten().tolist(), "std": self.std.flatten().tolist(), "bgr": self.bgr}
+        own: dict[str, Any] = {
+            "mean": self.mean.flatten().tolist(),
+            "std": self.std.flatten().tolist(),
+            "bgr": self.bgr,
+        }
         other = Classifier(self.network, **own | changes).to(self.mean.device)
         other.logits_key = self.logits_key
         return other

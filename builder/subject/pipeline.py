@@ -80,12 +80,16 @@ def contract_for(images: Sequence[np.ndarray], channels: int, options: Options) 
         kind = "uint8"  # 8-bit images after ToTensor: attacks on them must survive 8-bit rounding too
     if kind not in FULL_SCALE and not options.range:
         raise GuardError(f"Pixels of type {kind} have no known range. Declare it with --range LOW,HIGH.")
+    height, width = options.size or resized_size(first.shape[0], first.shape[1], options.resize)
+    low, high = options.range or (0, FULL_SCALE[kind])
     return Contract(
         channels,
-        *(options.size or resized_size(first.shape[0], first.shape[1], options.resize)),
+        height,
+        width,
         options.fit or (None if not options.size else "crop" if options.resize else "resize"),
         kind,
-        *(options.range or (0, FULL_SCALE[kind])),
+        low,
+        high,
         resize=options.resize,
         interpolation=options.interpolation or "bilinear",
         grey=options.grey,

@@ -15,7 +15,7 @@ from sdk.files.raster import ORIENTATION_TAG, SEVERAL_IMAGES, Raster, check_size
 
 MAX_PAGES = 64  # the image, its overviews and their masks
 MAX_TILE_PIXELS = 2048**2  # unless the image itself is large
-GIS_CODECS = {COMPRESSION[name] for name in ("LERC", "WEBP", "ZSTD", "LZMA", "JPEG2000", "JPEGXL", "JPEGXL_DNG", "PNG")}
+GIS_CODECS = {COMPRESSION[name] for name in ("LERC", "WEBP", "ZSTD", "LZMA", "JPEG2000", "JPEGXL", "PNG")}
 
 
 def read_tiff(file: IO[bytes], channels: int | None, file_rules: int) -> Raster:
@@ -65,7 +65,7 @@ def _check_one_image(tiff: tifffile.TiffFile) -> None:
     if len(first.subifds or ()) > MAX_PAGES or first.imagedepth > 1:
         raise GuardError(SEVERAL_IMAGES)
     others = itertools.chain(itertools.islice(tiff.pages, 1, None), first.pages or ())
-    for count, page in enumerate(others, 2):
+    for count, page in enumerate((other.aspage() for other in others), 2):
         is_overview = page.is_reduced and page.imagelength * page.imagewidth < first.imagelength * first.imagewidth
         is_mask = page.is_mask and page.photometric == PHOTOMETRIC.MASK
         if count > MAX_PAGES or not (is_overview or is_mask):
