@@ -14,6 +14,7 @@ import builder
 from builder import options
 from builder.text import printable
 from sdk.calibration import COUNTED
+from sdk.contract import INTERPOLATIONS, MAGNITUDES
 from sdk.errors import GuardError
 
 FAILED = 2  # 1 is kept for `check`, where it means flagged
@@ -63,6 +64,10 @@ def size(text: str) -> tuple[int, int]:
     return int(height), int(width or height)
 
 
+def resize(text: str) -> int | tuple[int, int]:
+    return int(text) if text.isdecimal() else size(text)
+
+
 def words(text: str) -> list[str]:
     return [] if text == "none" else [word.strip() for word in text.split(",")]
 
@@ -93,12 +98,18 @@ def _parser() -> argparse.ArgumentParser:
     add = command("pack", _printing("pack"), "Train and calibrate a guard for a classifier.", bundle=False)
     add("--model", required=True, help="torchvision:NAME, timm:NAME, file.py:factory, module:factory, .pt or .pt2")
     add("--weights", type=Path, help="a checkpoint for the model")
+    add("--weights-key", help="which set of weights, in a checkpoint with several")
     add("--train", help="images for the twin; without them the holdout is split")
     add("--holdout", required=True, help="images that the classifier never trained on: a folder or an .npz")
     add("--out", required=True, help="the bundle folder")
     add("--mean", type=numbers, help="the classifier's normalisation, as 0.485,0.456,0.406")
     add("--std", type=numbers)
     add("--size", type=size, help="SIDE or HEIGHTxWIDTH (default: the first image's)")
+    add("--resize", type=resize, help="before the centre crop to --size: the shorter SIDE, or HEIGHTxWIDTH")
+    add("--interpolation", choices=INTERPOLATIONS, help="of the resize (default bilinear, or a timm model's own)")
+    add("--grey", choices=["before", "after"], help="turn colour files grey, before or after the resize")
+    add("--bgr", action="store_true", help="the classifier takes blue first; your images stay RGB")
+    add("--magnitude", choices=MAGNITUDES, help="how complex radar data becomes pixels (default linear)")
     add("--fit", choices=["crop", "resize"], help="for files of another size (default with --size: resize)")
     add("--range", type=pair, help="LOW,HIGH: the pixel values that the classifier sees as 0 and 1")
     add("--classes", type=class_names, help="names in the order of the outputs: a,b,c or a .txt file")
@@ -136,7 +147,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--seed", type=int)
     add("--device", help="auto, cpu or cuda")
 
-    add = command("check", _check, "Judge image files. Exit status: 0 all clean, 1 some flagged, 2 some unreadable.")
+    add = command("check", _check, "Judge image files. Exit status: 0 all clean, 1 some flagged, 2 some not judged.")
     add("files", nargs="+", type=Path, help="images, or folders of them")
     add("--json", dest="style", action="store_const", const="json")
     add("--csv", dest="style", action="store_const", const="csv")

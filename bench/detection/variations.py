@@ -59,7 +59,7 @@ def _fused(
     subsets: Mapping[str, Sequence[str]],
     each_test: bool = False,
 ) -> dict[str, Any]:
-    """One result for each subset of the texture test's features. With `each_test`, the first's tests also stand alone."""
+    """One result for each subset of the texture test's features. `each_test` adds each test by itself."""
     evidence, benign, attacks = recipe.evidence(twin), experiment.benign("test"), usable(experiment, cells)
     sets = {"benign": benign, **attacks}
     rows = {name: observe(twin, seen.pixels.to(experiment.device) / 255, seen.logits) for name, seen in sets.items()}

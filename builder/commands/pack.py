@@ -73,8 +73,8 @@ def prepare(
     is_labelled = sources[0].labels is not None
     options = replace(options, false_alarms_of=options.false_alarms_of or ("correct" if is_labelled else "all"))
     require_countable(str(options.false_alarms_of), is_labelled)
-    network, options = _network(model, options)
-    subject = preflight.examine(network, sources, options, device)
+    is_pretrained = isinstance(model, str) and model.startswith("timm:") and options.weights is None
+    subject = preflight.examine(_network(model, options), sources, options, device, is_pretrained)
     export.require_traceable(subject.classifier, torch.zeros(2, *subject.contract.shape, device=device))
 
     decoded = [_labelled(source, subject, options, stages, device) for source in sources]
@@ -106,20 +106,15 @@ def _trial(recipe: Recipe) -> Trial:
     return Trial(*({name: found[name + part].numpy() for name in names} for part in ("", " labels")))
 
 
-def _network(model: nn.Module | str, options: Options) -> tuple[nn.Module, Options]:
-    """A frozen float32 copy. A pretrained timm model also brings its normalisation and size."""
+def _network(model: nn.Module | str, options: Options) -> nn.Module:
+    """A frozen float32 copy."""
     if isinstance(model, nn.Module):
         network = frozen_copy(model)
         if options.weights is not None:
-            load_weights(network, options.weights)
-        return network.float(), options
+            load_weights(network, options.weights, key=options.weights_key)
+        return network.float()
     torch.manual_seed(options.seed)
-    network = frozen_copy(load_model(str(model), options.weights)).float()
-    if str(model).startswith("timm:") and options.weights is None:
-        config: Any = network.pretrained_cfg
-        stated = {"mean": config["mean"], "std": config["std"], "size": config["input_size"][1:]}
-        options = replace(options, **{name: value for name, value in stated.items() if getattr(options, name) is None})
-    return network, options
+    return frozen_copy(load_model(str(model), options.weights, options.weights_key)).float()
 
 
 def _labelled(
