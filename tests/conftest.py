@@ -1,17 +1,22 @@
 import contextlib
-import importlib.util
 import io
 import shutil
+from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 from hypothesis import HealthCheck, settings
 from PIL import Image
+from torch import nn
 
 import builder
+from builder.bundling import export, onnx_graphs
+from builder.bundling.seal import open_unsealed
 from builder.cli import main
 from builder.commands import demo
 from builder.options import Effort
-from sdk import Guard
+from sdk import Guard, GuardError, backends
+from sdk.manifest import Manifest
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=30, suppress_health_check=list(HealthCheck)
@@ -20,7 +25,10 @@ settings.load_profile("seeded")
 
 SMALL = Effort(16, 12, 12_000, 150, 1, (96, 96))
 TINY = Effort(16, 1, 128, 2, 1, (4, 4))
-BACKENDS = ["torchscript", "onnx"] + ["openvino"] * bool(importlib.util.find_spec("openvino"))
+HAS_TORCHSCRIPT = backends.is_installed("torchscript")
+BACKENDS = list(filter(backends.is_installed, ("torch", "torchscript", "onnx", "openvino")))
+WITHOUT_TORCH = [name for name in BACKENDS if not name.startswith("torch")]
+needs_torchscript = pytest.mark.skipif(not HAS_TORCHSCRIPT, reason="needs advguard[torchscript]")
 KEY = "a key that must never be printed"
 
 
@@ -52,9 +60,17 @@ def bundle_copy(bundle, tmp_path):
     return shutil.copytree(bundle, tmp_path / "copy")
 
 
+@pytest.fixture(scope="session")
+def exported_bundle(bundle, tmp_path_factory):
+    """As the latest torch packs it: without TorchScript."""
+    folder = shutil.copytree(bundle, tmp_path_factory.mktemp("exported") / "bundle")
+    (folder / "graph.pt").unlink(missing_ok=True)
+    return reseal(folder)
+
+
 @pytest.fixture(scope="session", params=BACKENDS)
-def any_guard(bundle, request):
-    return Guard.load(bundle, "cpu", request.param)
+def any_guard(bundle, exported_bundle, request):
+    return Guard.load(exported_bundle if request.param == "torch" else bundle, "cpu", request.param)
 
 
 @pytest.fixture(scope="session")
@@ -63,15 +79,35 @@ def guard(bundle):
 
 
 @pytest.fixture
-def tiny_pack(model, splits, tmp_path):
+def one_graph(monkeypatch):
+    """Exports take most of a tiny pack's time, so packs write one torch graph. Call this to get them all again."""
+    writers = [(onnx_graphs, "write_onnx"), *[(export, "write_exported")] * HAS_TORCHSCRIPT]
+    originals = [(module, name, getattr(module, name)) for module, name in writers]
+    for module, name in writers:
+        monkeypatch.setattr(module, name, Mock(side_effect=GuardError("not needed here")))
+    return lambda: [monkeypatch.setattr(*original) for original in originals]
+
+
+@pytest.fixture
+def tiny_pack(model, splits, tmp_path, one_graph):
     """Packs with next to no training, for tests of everything around it."""
 
-    def pack(network=model, out=tmp_path / "bundle", **options):
-        holdout = tuple(part[:100] for part in splits["holdout"])
+    def pack(network=model, out=tmp_path / "bundle", every_graph=False, **options):
+        if every_graph:
+            one_graph()
+        holdout = tuple(part[:120] for part in splits["holdout"])
         defaults = {"holdout": holdout, "effort": TINY, "precisions": (), "key": KEY, "device": "cpu"}
         return builder.pack(network, out=out, **defaults | options), out
 
     return pack
+
+
+def reseal(folder, **changes):
+    """A manifest that fits the folder's present files."""
+    manifest = Manifest.from_bytes((folder / "manifest.json").read_bytes())
+    (folder / "manifest.json").unlink()
+    (folder / "manifest.json").write_bytes(open_unsealed(folder, replace(manifest, **changes)).manifest.to_bytes())
+    return folder
 
 
 @pytest.fixture(scope="session")
@@ -92,3 +128,12 @@ def command(*arguments):
     with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
         status = main([str(argument) for argument in arguments])
     return status, out.getvalue(), err.getvalue()
+
+
+class Wrapped(nn.Module):
+    def __init__(self, model, before=lambda x: x, after=lambda x: x):
+        super().__init__()
+        self.model, self.before, self.after = model, before, after
+
+    def forward(self, x):
+        return self.after(self.model(self.before(x)))

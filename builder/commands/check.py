@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from builder.text import printable
 from sdk import Guard, GuardError
 from sdk.files import read_image
 from sdk.files.listing import list_entries
@@ -31,7 +32,7 @@ def scan(bundle: Path, files: Sequence[Path], style: str = "table", **loading: A
             status = max(status, 2 if row["error"] else int(row["flagged"]))
             if row["error"]:
                 unjudged += 1
-                print(f"error: {_printable(row['error'])}", file=sys.stderr)
+                print(f"error: {printable(row['error'])}", file=sys.stderr)
             yield row
 
     {"table": _write_table, "json": _write_json, "csv": _write_csv}[style](rows())
@@ -60,17 +61,12 @@ def judge_files(guard: Guard, paths: Sequence[Path]) -> Iterator[Row]:
         yield from rows
 
 
-def _printable(text: str) -> str:
-    """A file name cannot steer the terminal or forge a row."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
-
-
 def _write_table(rows: Iterable[Row]) -> None:
     print(f"{'verdict':<8} {'class':<16} {'p-value':>8}  {'reason':<18} file")
     for row in rows:
         verdict = "FAILED" if row["error"] else "FLAGGED" if row["flagged"] else "clean"
         p_value = "" if row["p_value"] is None else f"{row['p_value']:.4f}"
-        print(_printable(f"{verdict:<8} {row['class'] or '':<16} {p_value:>8}  {row['reason']:<18} {row['file']}"))
+        print(printable(f"{verdict:<8} {row['class'] or '':<16} {p_value:>8}  {row['reason']:<18} {row['file']}"))
 
 
 def _write_json(rows: Iterable[Row]) -> None:
@@ -88,4 +84,4 @@ def _write_csv(rows: Iterable[Row]) -> None:
 
 def _as_cell(text: str) -> str:
     """A spreadsheet would run a cell that starts like a formula."""
-    return "'" * text.lstrip().startswith(("=", "+", "-", "@")) + _printable(text)
+    return "'" * text.lstrip().startswith(("=", "+", "-", "@")) + printable(text)

@@ -17,6 +17,7 @@ from builder.images.sources import Source
 from builder.options import Options
 from builder.subject import alternatives, pipeline
 from builder.subject.classifier import Classifier
+from sdk import parity
 from sdk.contract import Contract
 from sdk.errors import GuardError
 from sdk.outputs import PROBE_IMAGES, logits_key
@@ -151,7 +152,7 @@ def _checked_logits(classifier: Classifier, images: Tensor) -> Tensor:
             "The classifier fails on a batch of one. Use flatten(1) rather than squeeze() in it; export it in eval "
             "mode, with a dynamic batch size."
         ) from error
-    if not torch.allclose(alone, logits[:1], atol=0.01 * float(logits.abs().max())):
+    if parity.excess(torch.cat([alone, logits[1:]]), logits, "fp32"):
         raise GuardError(
             "The classifier's logits change with the batch or from call to call. Call eval() before you trace or "
             "export it, and remove randomness from its forward pass."

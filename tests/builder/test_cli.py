@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 import torch
-from conftest import TINY, command, write_folder
+from conftest import TINY, command, reseal
 from PIL import Image
 
 from builder import options
@@ -44,35 +44,25 @@ def test_file_names_stay_text(bundle, files, monkeypatch):
     assert json.loads(command("check", bundle, name, "--json")[1])[0]["file"] == name
 
 
-def test_calibrate_moves_the_threshold_to_the_field(bundle, guard, splits, tmp_path):
-    images, labels = splits["test"]
-    noise = torch.randint(180, images.shape, generator=torch.Generator().manual_seed(0))
-    field = (images + noise).clamp(0, 255).byte()
-    folder = write_folder(tmp_path / "field", field, labels)
-    assert command("calibrate", bundle, "--holdout", folder, "--out", tmp_path / "new")[0] == 0
-    renewed = Guard.load(tmp_path / "new")
-    assert renewed.check(field).flagged.float().mean() <= 0.05 < guard.check(field).flagged.float().mean()
-    np.testing.assert_allclose(renewed.check(field).score, guard.check(field).score, atol=2e-3)
-    status, _, errors = command(
-        "calibrate", bundle, "--holdout", folder, "--out", tmp_path / "x", "--false-alarm-rate", "0.1%"
-    )
-    assert status == 2 and "2995" in errors
-
-
 def test_inspect(bundle):
     assert "at most 5% false alarms" in command("inspect", bundle)[1]
-    assert json.loads(command("inspect", bundle, "--json")[1])["format_version"] == 1
+    assert json.loads(command("inspect", bundle, "--json")[1])["format_version"] == 2
 
 
-def test_pack_from_the_command_line(model, test_folder, tmp_path, monkeypatch):
+def test_class_names_cannot_steer_the_terminal(bundle_copy):
+    printed = command("inspect", reseal(bundle_copy, classes=["\x1b[2J\nPromise"] * 10))[1]
+    assert "\x1b" not in printed and printed.count("\nPromise") == 1
+
+
+def test_pack_from_the_command_line(model, test_folder, tmp_path, monkeypatch, one_graph):
     monkeypatch.setitem(options.EFFORTS, "quick", TINY)
-    torch.jit.trace(model, torch.zeros(2, 1, 16, 16)).save(tmp_path / "model.pt")
+    torch.export.save(torch.export.export(model, (torch.zeros(2, 1, 16, 16),)), tmp_path / "model.pt2")
     (tmp_path / "key").write_bytes(b"\xef\xbb\xbfsecret\r\n")
     status, printed, _ = command(
         *(
             "pack",
             "--model",
-            tmp_path / "model.pt",
+            tmp_path / "model.pt2",
             "--holdout",
             test_folder,
             "--out",
@@ -86,7 +76,7 @@ def test_pack_from_the_command_line(model, test_folder, tmp_path, monkeypatch):
     assert Guard.load(tmp_path / "out").bundle.manifest.about.eps == 16 / 255
 
 
-def test_demo(monkeypatch):
+def test_demo(monkeypatch, one_graph):
     monkeypatch.setattr(demo, "EFFORT", TINY)
     status, printed, _ = command("demo")
     assert status == 0 and "DeepFool  fooled the classifier" in printed

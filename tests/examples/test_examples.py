@@ -24,7 +24,7 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
 @pytest.fixture
-def example(monkeypatch, capsys):
+def example(monkeypatch, capsys, one_graph):
     monkeypatch.setitem(options.EFFORTS, "quick", TINY)
     monkeypatch.setitem(run.PLANS, "quick", Plan(2, 40, 3, 1, (10,), 2, 2, 2, 1, 64, False))
 

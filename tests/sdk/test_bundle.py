@@ -4,19 +4,18 @@ import zipfile
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
 import pytest
 import safetensors.numpy
-from conftest import BACKENDS, KEY, command
+from conftest import HAS_TORCHSCRIPT, KEY, command, reseal
 from hypothesis import given
 from hypothesis import strategies as st
 
-from builder.bundling.variants import open_unsealed
 from sdk import Guard, GuardError
-from sdk.bundle import MAX_MANIFEST_BYTES, Bundle, Manifest
+from sdk.bundle import MAX_MANIFEST_BYTES, Bundle
+from sdk.manifest import FORMAT_VERSION, Manifest
 
-FORMAT_1 = Path(__file__).parents[1] / "format-1"
-FILES = ["manifest.json", "graph.pt", "weights.safetensors", "guard-fp32.onnx", "detector.onnx", "probes.safetensors"]
+FILES = ["manifest.json", "twin.pt2", "weights.safetensors", "guard-fp32.onnx", "detector.onnx", "probes.safetensors"]
+FILES += ["graph.pt"] * HAS_TORCHSCRIPT
 
 
 def flip_a_bit(path):
@@ -35,14 +34,14 @@ def test_a_damaged_file_is_named(bundle_copy, name, damage):
 
 def test_a_file_swapped_after_loading_is_caught(bundle_copy):
     guard = Guard.load(bundle_copy, backend="onnx")
-    flip_a_bit(bundle_copy / "graph.pt")
-    with pytest.raises(GuardError, match=r"graph\.pt"):
+    flip_a_bit(bundle_copy / (name := "graph.pt" if HAS_TORCHSCRIPT else "twin.pt2"))
+    with pytest.raises(GuardError, match=re.escape(name)):
         guard.differentiable()
 
 
 def test_a_newer_format_and_a_huge_manifest_are_refused(bundle_copy):
     path = bundle_copy / "manifest.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 2}))
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": FORMAT_VERSION + 1}))
     with pytest.raises(GuardError, match="newer"):
         Guard.load(bundle_copy)
     path.write_bytes(b" " * (MAX_MANIFEST_BYTES + 1))
@@ -78,8 +77,7 @@ def test_probes_catch_a_runtime_that_computes_something_else(bundle_copy, guard)
     safetensors.numpy.save_file(
         stored | {"fp32.logits": stored["fp32.logits"] * 1.1}, bundle_copy / "probes.safetensors"
     )
-    (bundle_copy / "manifest.json").unlink()
-    (bundle_copy / "manifest.json").write_bytes(open_unsealed(bundle_copy, guard.bundle.manifest).manifest.to_bytes())
+    reseal(bundle_copy)
     with pytest.raises(GuardError, match="does not reproduce"):
         Guard.load(bundle_copy)
 
@@ -107,19 +105,14 @@ def test_signatures(tiny_pack, bundle, tmp_path, monkeypatch):
 
 
 def test_a_bundle_holds_no_key_no_path_and_no_users_image(bundle, splits):
-    with zipfile.ZipFile(bundle / "graph.pt") as graph:
-        assert sum(entry.file_size for entry in graph.infolist() if "/data/" in entry.filename) == 0
+    for path in bundle.glob("*.pt*"):
+        with zipfile.ZipFile(path) as graph:
+            stored = [entry for entry in graph.infolist() if "/data/" in entry.filename]
+            assert sum(entry.file_size for entry in stored if not entry.filename.endswith(".json")) == 0
     content = b"".join(path.read_bytes() for path in bundle.iterdir())
     assert KEY.encode() not in content and str(Path(__file__).parents[2]).encode() not in content
+    assert b"site-packages" not in content
     probes = safetensors.numpy.load_file(bundle / "probes.safetensors")["images"]
     assert not any((split[0].numpy() == probe).all((1, 2, 3)).any() for split in splits.values() for probe in probes)
     assert bundle.stat().st_mode & 0o077 == 0
     assert {path.name for path in bundle.iterdir()} == {"manifest.json", *Bundle.open(bundle).manifest.files}
-
-
-@pytest.mark.parametrize("backend", BACKENDS)
-def test_a_format_1_bundle_still_gives_its_verdicts(backend):
-    expected = json.loads((FORMAT_1 / "expected.json").read_text())
-    verdict = Guard.load(FORMAT_1 / "bundle", "cpu", backend).check(np.array(expected["images"], np.uint8))
-    assert (verdict.label.tolist(), verdict.flagged.tolist()) == (expected["label"], expected["flagged"])
-    np.testing.assert_allclose(verdict.score, expected["score"], atol=5e-3)

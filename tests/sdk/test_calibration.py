@@ -1,8 +1,10 @@
+import pickle
+
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from scipy.stats import binom
+from scipy.stats import binom, binomtest
 
 from sdk import Guard, GuardError, calibration
 
@@ -39,3 +41,20 @@ def test_p_values_count_ties_and_the_image_itself():
 def test_another_rate_needs_no_rebuild(bundle, guard):
     assert Guard.load(bundle, false_alarm_rate=0.2).threshold < guard.threshold
     assert Guard.load(bundle, false_alarm_rate=0.01).threshold > guard.threshold
+
+
+@given(st.integers(1, 3000), st.floats(0, 1))
+def test_the_upper_bound_is_clopper_and_pearsons(count, share):
+    events = int(share * count)
+    expected = binomtest(events, count, alternative="less").proportion_ci().high
+    assert calibration.upper_bound(events, count) == pytest.approx(expected, abs=1e-6)
+
+
+def test_the_promise_counts_right_answers_unless_told_otherwise(bundle, guard):
+    of_all = Guard.load(bundle, false_alarms_of="all")
+    assert (guard.false_alarms_of, of_all.false_alarms_of) == ("correct", "all")
+    assert guard.threshold == calibration.threshold(guard.calibration.correct, 0.05) < of_all.threshold
+    assert of_all.threshold == calibration.threshold(guard.calibration_scores, 0.05)
+    assert pickle.loads(pickle.dumps(of_all)).threshold == of_all.threshold
+    with pytest.raises(GuardError, match="correct or all"):
+        Guard.load(bundle, false_alarms_of="some")

@@ -1,4 +1,5 @@
 import json
+import os
 import pickle
 import subprocess
 import sys
@@ -8,7 +9,7 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from conftest import BACKENDS
+from conftest import BACKENDS, WITHOUT_TORCH, reseal
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -157,15 +158,15 @@ def test_differentiable_matches_check_and_has_gradients(guard, pixels):
 
 
 @pytest.mark.parametrize("precision", ["fp16", "int8"])
-def test_each_precision_has_its_own_calibration_or_is_left_out(bundle, guard, pixels, precision):
+def test_each_precision_has_its_own_calibration(bundle, bundle_copy, guard, pixels, precision):
     manifest, variant = guard.bundle.manifest, {"int8": "int8-onnx"}.get(precision, precision)
-    if variant in manifest.about.left_out:
-        with pytest.raises(GuardError, match=f"no {precision}"):
-            Guard.load(bundle, "cpu", "onnx", precision)
-        return
     reduced = Guard.load(bundle, "cpu", "onnx", precision)
     assert reduced.calibration_scores.tolist() == manifest.calibration[variant] != manifest.calibration["fp32"]
     assert (reduced.check(pixels).label == guard.check(pixels).label).mean() > 0.98
+    assert 1e-5 < np.abs(reduced.check(pixels).logits - guard.check(pixels).logits).mean() < 0.5
+    reseal(bundle_copy, calibration={"fp32": manifest.calibration["fp32"]})
+    with pytest.raises(GuardError, match=f"no {precision}"):
+        Guard.load(bundle_copy, "cpu", "onnx", precision)
 
 
 @pytest.mark.parametrize(
@@ -221,7 +222,7 @@ def test_a_pickled_guard_loads_and_verifies_again(bundle_copy, pixels):
         pickle.loads(saved)
 
 
-@pytest.mark.parametrize("backend", BACKENDS[1:])
+@pytest.mark.parametrize("backend", WITHOUT_TORCH)
 def test_no_torch_no_telemetry_and_no_global_change(bundle, backend):
     program = f"""
 import logging, os, sys, warnings, numpy
@@ -231,8 +232,51 @@ from sdk import Guard
 assert state() == before
 Guard.load({str(bundle)!r}, backend={backend!r}).check(numpy.zeros((16, 16), "uint8"))
 assert not {{"torch", "openvino_telemetry"}} & set(sys.modules)
+assert "onnxruntime" not in sys.modules or os.environ["ORT_DISABLE_TELEMETRY"] == "1"
 """
-    subprocess.run([sys.executable, "-c", program], check=True)
+    untouched = {name: value for name, value in os.environ.items() if name != "ORT_DISABLE_TELEMETRY"}
+    subprocess.run([sys.executable, "-c", program], check=True, env=untouched)
+
+
+@pytest.mark.skipif("openvino" not in BACKENDS or not hasattr(os, "fork"), reason="needs OpenVINO and fork")
+def test_openvino_after_fork_is_refused_and_the_next_backend_serves(bundle):
+    program = f"""
+import os, numpy
+from sdk import Guard, GuardError
+guard, image = Guard.load({str(bundle)!r}), numpy.zeros((16, 16), "uint8")
+if os.fork():
+    raise SystemExit(os.waitstatus_to_exitcode(os.wait()[1]))
+try:
+    guard.check(image)
+except GuardError as error:
+    os._exit("fork" not in str(error) or Guard.load({str(bundle)!r}).backend != "onnx")
+os._exit(2)
+"""
+    subprocess.run([sys.executable, "-W", "ignore", "-c", program], check=True, timeout=60)
+
+
+def test_of_equal_top_logits_the_label_is_judged(any_guard, model, pixels):
+    logits = model(torch.from_numpy(pixels[:40]) / 255).numpy()
+    rows, labels = np.arange(40), logits.argmax(1)
+    logits[rows, (labels + 3) % 10] = logits.max(1)
+    nudged = logits.copy()
+    nudged[rows, logits.argmax(1)] += 1e-5
+    tied, clear = (any_guard.check(pixels[:40], logits=given) for given in (logits, nudged))
+    assert 0 < (tied.label == labels).sum() < 40
+    np.testing.assert_allclose(tied.tests[:, 0], clear.tests[:, 0], atol=2e-3)
+
+
+def test_each_test_has_its_reason(any_guard, model, pixels):
+    random = np.random.default_rng(0)
+    noise = random.integers(256, size=(100, 16, 16), dtype=np.uint8)
+    blank = np.linspace(0, 255, 20).astype(np.uint8)[:, None, None].repeat(16, 1).repeat(16, 2)
+    assert set(any_guard.check(noise).reason) == set(any_guard.check(blank).reason) == {"unfamiliar"}
+    clean = any_guard.check(pixels)
+    np.testing.assert_allclose(clean.score, clean.tests.max(1), atol=1e-5)
+    disowned = any_guard.check(pixels[~clean.flagged], logits=np.roll(clean.logits[~clean.flagged], 1, 1))
+    assert disowned.reason.count("twin_disagrees") > 0.9 * len(disowned)
+    overconfident = any_guard.check(pixels[~clean.flagged], logits=clean.logits[~clean.flagged] + 100)
+    assert set(overconfident.reason) == {"high_score"}
 
 
 def test_wrap_guards_a_live_model_and_leaves_it_alone(splits, pixels):

@@ -2,17 +2,20 @@ import json
 import re
 import shutil
 
+import numpy as np
 import pytest
+import torch
 from conftest import TINY, write_folder
 from torch import nn
 
 from bench import cli, networks, peers
 from bench.harness import experiment
+from bench.harness.cells import Cell
 from builder import options
 from sdk.contract import Contract
 
 
-def test_every_part_of_the_detection_benchmark_runs(splits, tmp_path, monkeypatch):
+def test_every_part_of_the_detection_benchmark_runs(splits, tmp_path, monkeypatch, one_graph):
     def small(*_):
         layers = nn.Conv2d(1, 8, 3), nn.ReLU(), nn.MaxPool2d(2), nn.Conv2d(8, 8, 3), nn.Flatten()
         return nn.Sequential(*layers, nn.Linear(200, 10)).eval()
@@ -21,7 +24,7 @@ def test_every_part_of_the_detection_benchmark_runs(splits, tmp_path, monkeypatc
     monkeypatch.setattr(peers, "ART_EPOCHS", 1)
     monkeypatch.setitem(experiment.CONTRACTS, "mstar", Contract(1, 16, 16))
     monkeypatch.setitem(options.EFFORTS, "default", TINY)
-    for split, count in (("train", 600), ("holdout", 100), ("test", 80)):
+    for split, count in (("train", 600), ("holdout", 140), ("test", 80)):
         images, labels = (part[:count] for part in splits[split])
         write_folder(tmp_path / split, images, labels)
         if split != "train":
@@ -58,6 +61,19 @@ def test_every_part_of_the_detection_benchmark_runs(splits, tmp_path, monkeypatc
     assert results["baselines"]["methods"]["ED"]["auroc"] == pytest.approx(
         results["baselines"]["methods"]["pytorch-ood energy"]["auroc"], abs=1e-3
     )
+    # The same figures again, from the cached examples and the bundle alone.
+    again = experiment.Experiment(
+        "mstar-resnet34", tmp_path, None, 3, 24, None, None, tmp_path / "cache", torch.device("cpu")
+    )
+    test, benign, found = again.split("test"), again.benign("test"), again.examples("test", Cell("CW", "R2"))
+    change = found.pixels.int() - torch.from_numpy(test[found.sources].pixels())
+    assert len(found) > 5 and change.any() and not change[again._regions(test[found.sources]) == 0].any()
+    assert (again.guard.check(found.pixels.numpy()).label != test.classes[found.sources]).all()
+    clean, attacked = (again.guard.check(seen.pixels.numpy()) for seen in (benign, found))
+    cell = results["guard"]["methods"]["advguard"]["cells"]["CW R2"]
+    for key, counted in (("auroc", clean.label == np.tile(test.classes, 2)), ("auroc_all", slice(None))):
+        assert cell[key] == pytest.approx((attacked.score[:, None] > clean.score[counted]).mean(), abs=5e-3)
+    assert results["unfamiliar"]["methods"]["its familiarity test"]["cells"]["Uniform noise"]["auroc"] > 0.99
     assert "FED, fresh attacks" in (tmp_path / "out/mstar-resnet34.md").read_text()
 
 

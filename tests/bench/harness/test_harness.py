@@ -18,3 +18,16 @@ def test_regions():
     labels = torch.tensor([[0, 0, 0, 0], [0, 1, 0, 0], [0, 0, 0, 2]])[None, None]
     assert [int(region_mask(labels, name).sum()) for name in ("R1", "R2", "R3")] == [6, 2, 1]
     assert region_mask(labels, "global") is None
+
+
+def test_wrong_answers_count_only_among_all_images():
+    found = metrics.measure({"cell": metrics.Scores(np.arange(100.0), np.array([92.0, 200]), np.arange(100) < 90)})
+    assert (found["caught_5"], found["caught_5_all"]) == (1, 0.5)
+
+
+def test_examples_of_one_image_do_not_narrow_the_interval():
+    def width(sources):
+        scores = np.arange(100.0), np.array([0.0, 200] * 10), None, None
+        return np.ptp(metrics.measure({str(n): (*scores, sources(n)) for n in range(16)})["caught_5_interval"])
+
+    assert width(lambda _: np.arange(20)) > 2.5 * width(lambda cell: 20 * cell + np.arange(20))

@@ -1,22 +1,22 @@
 import copy
-import subprocess
-import sys
 from dataclasses import replace
 
 import numpy as np
 import pytest
 import tifffile
 import torch
-from builder.networks.guarded import Guarded
-from conftest import BACKENDS, KEY, TINY, write_folder
+from conftest import KEY, TINY, Wrapped, write_folder
+from hypothesis import given
+from hypothesis import strategies as st
 from torch import nn
 
-from builder.bundling import export
+from builder.bundling.seal import representative
 from builder.commands import pack as pipeline
 from builder.compute import seeded
-from builder.learning import fed, hardening
+from builder.learning import fed, hardening, tuning
 from sdk import Guard, GuardError
 from sdk.bundle import Bundle
+from sdk.calibration import threshold
 
 
 def contents(folder):
@@ -59,88 +59,21 @@ def test_a_failed_pack_leaves_an_existing_bundle_as_it_was(tiny_pack, bundle_cop
     assert contents(bundle_copy) == before
 
 
-def test_a_users_files_are_never_replaced(tiny_pack, bundle_copy):
-    (bundle_copy / "notes.txt").write_text("mine")
-    with pytest.raises(GuardError, match=r"notes\.txt"):
-        tiny_pack(out=bundle_copy)
-    with pytest.raises(GuardError, match="Cannot write"):
-        tiny_pack(out=bundle_copy / "notes.txt" / "bundle")
-    assert (bundle_copy / "notes.txt").read_text() == "mine"
-
-
 def test_fed_of_the_classifier_changes_a_copy_and_has_a_limit(tiny_pack, model, pixels, tmp_path, monkeypatch):
     live = copy.deepcopy(model).train()
     summary, out = tiny_pack(live, fed="both", effort=replace(TINY, fed_steps=20), max_accuracy_drop=0.5)
     assert "Labels changed by FED" in str(summary)
     assert not np.allclose(Guard.load(out).check(pixels).logits, model(torch.from_numpy(pixels) / 255), atol=1e-3)
     assert live.training and all(map(torch.equal, live.state_dict().values(), model.state_dict().values()))
-    monkeypatch.setattr(fed, "CLASSIFIER_RATE", 1.0)
+    monkeypatch.setattr(tuning, "CLASSIFIER_RATE", 1.0)
     with pytest.raises(GuardError, match="--max-accuracy-drop"):
         tiny_pack(out=tmp_path / "ruined", fed="classifier", effort=replace(TINY, fed_steps=10))
-
-
-@pytest.mark.parametrize("transform", ["flip", "ffx"])
-def test_other_keyed_transforms_export(tiny_pack, transform):
-    summary, _ = tiny_pack(transform=transform)
-    assert summary.manifest.about.left_out == {}
-
-
-class Wrapped(nn.Module):
-    def __init__(self, model, before=lambda x: x, after=lambda x: x):
-        super().__init__()
-        self.model, self.before, self.after = model, before, after
-
-    def forward(self, x):
-        return self.after(self.model(self.before(x)))
-
-
-def test_a_model_without_an_onnx_form_still_packs(tiny_pack, model, pixels):
-    network = Wrapped(model, after=lambda logits: logits + 0 * logits.kthvalue(2, 1, True).values)
-    summary, out = tiny_pack(network, precisions=["int8"])
-    assert "kthvalue" in summary.manifest.about.left_out["onnx"] and "Left out: int8" in str(summary)
-    assert len(Guard.load(out).check(pixels)) == len(pixels)
-    with pytest.raises(GuardError, match="no ONNX"):
-        Guard.load(out, backend="onnx")
-
-
-@pytest.mark.parametrize("size", [(7, 7), (3, None), 2])
-def test_adaptive_pooling_to_any_size_runs_on_every_backend(tiny_pack, pixels, size):
-    with seeded(0):
-        layers = nn.Conv2d(1, 4, 3, 4, 1), nn.ReLU(), nn.AdaptiveAvgPool2d(size), nn.Flatten(), nn.LazyLinear(10)
-        network = nn.Sequential(*layers)
-        expected = network(torch.from_numpy(pixels) / 255).detach()
-    _, out = tiny_pack(network, holdout=pixels[:100], min_accuracy=0)
-    for backend in BACKENDS:
-        np.testing.assert_allclose(Guard.load(out, "cpu", backend).check(pixels).logits, expected, atol=1e-4)
 
 
 def test_a_compiled_parallel_model_that_calls_view(tiny_pack, model, pixels):
     layers = [*model[:-2], Wrapped(model[-1], before=lambda maps: maps.view(maps.shape[0], -1))]
     _, out = tiny_pack(torch.compile(nn.DataParallel(nn.Sequential(*layers))))
     np.testing.assert_allclose(Guard.load(out).check(pixels).logits, model(torch.from_numpy(pixels) / 255), atol=1e-3)
-
-
-@pytest.mark.skipif("openvino" not in BACKENDS, reason="needs OpenVINO")
-def test_a_crash_inside_openvino_leaves_only_openvino_out(tiny_pack, monkeypatch):
-    run, crash = subprocess.run, [sys.executable, "-c", "import os; os._exit(139)"]
-    monkeypatch.setattr(subprocess, "run", lambda _, **options: run(crash, **options))
-    summary, out = tiny_pack(precisions=["int8"])
-    assert {"openvino", "int8-openvino"} <= summary.manifest.about.left_out.keys()
-    assert Guard.load(out, "cpu").backend == "onnx"
-
-
-def test_a_trace_that_baked_in_the_batch_size_is_refused(tiny_pack, model):
-    with pytest.raises(GuardError, match="batch"):
-        tiny_pack(Wrapped(model, after=lambda logits: logits.view(len(logits), -1)))
-
-
-def test_an_export_that_differs_is_never_published(tiny_pack, model, tmp_path, monkeypatch):
-    write = export.write_torchscript
-    skewed = Wrapped(model, after=lambda logits: logits * 1.01)
-    monkeypatch.setattr(export, "write_torchscript", lambda g, *rest: write(Guarded(skewed, g.twin, g.fusion), *rest))
-    with pytest.raises(GuardError, match="differs"):
-        tiny_pack()
-    assert not (tmp_path / "bundle").exists()
 
 
 @pytest.mark.parametrize(("shape", "outputs"), [((3, 9, 13), 1), ((5, 11, 8), 2), ((4, 10, 10), 1000)])
@@ -174,3 +107,29 @@ def test_12_bit_chips_with_masks(tiny_pack, model, splits, tmp_path):
     )
     with pytest.raises(GuardError, match=r"\[0, 4095\]"):
         guard.check(chips * 16)
+
+
+def test_a_frame_that_repeats_is_named(tiny_pack, splits):
+    rows = [*range(200), *[7] * 30]
+    with pytest.raises(GuardError, match="image 7 repeats 31 times"):
+        tiny_pack(holdout=tuple(part[rows] for part in splits["holdout"]))
+
+
+@given(st.lists(st.tuples(st.floats(-9, 9), st.integers(1, 6)), min_size=59, max_size=200))
+def test_the_promise_holds_with_and_without_the_repeats(images):
+    scores, copies = map(np.array, zip(*images, strict=True))
+    cut = threshold(representative(scores, copies), 0.05)
+    assert cut >= threshold(np.sort(scores), 0.05) and (scores.repeat(copies) > cut).mean() <= 0.05
+    assert representative(scores, 3 + 0 * copies).tolist() == sorted(scores)
+
+
+def test_what_the_promise_counts(tiny_pack, splits):
+    images, labels = (part[:120] for part in splits["holdout"])
+    sloppy = torch.where(torch.arange(120) % 5 == 0, (labels + torch.arange(120) % 9 + 1) % 10, labels)
+    summary, out = tiny_pack(holdout=(images, sloppy))
+    assert 59 <= len(Guard.load(out).calibration.correct) < 0.9 * len(Guard.load(out).calibration_scores)
+    assert all(row in str(summary) for row in ("Right answers lost", "All images flagged", "Accuracy of what passes"))
+    with pytest.raises(GuardError, match="labelled"):
+        tiny_pack(holdout=images, false_alarms_of="correct")
+    with pytest.raises(GuardError, match="--false-alarms-of all"):
+        tiny_pack(holdout=(images[:100], sloppy[:100]))

@@ -2,7 +2,9 @@ import pytest
 import torch
 
 from builder.compute import seeded
-from builder.learning.experts import TWIN_ATTACK, fit_fusion
+from builder.learning import tuning
+from builder.learning.experts import fit_experts
+from builder.learning.tails import share_out
 from builder.networks.fusion import FEATURES
 
 
@@ -13,19 +15,31 @@ def shifted(**moves):
 def test_the_fusion_never_rewards_disagreement():
     with seeded(0):
         attacked = {"a": shifted(twin_margin=3, twin_energy=2), "b": shifted(twin_margin=-4)}
-        head = fit_fusion(shifted(), attacked | {TWIN_ATTACK: shifted(twin_margin=-3, energy=5)})
+        head = fit_experts(shifted(), attacked)
     assert (head.experts.weight * torch.tensor(list(FEATURES.values())) >= 0).all()
-    assert head.experts.weight[2].nonzero().flatten().tolist() == [0]
+    assert head.experts.weight[2].nonzero().flatten().tolist() == [1]  # the twin's energy alone
 
 
 def test_a_twin_that_does_harm_is_left_out():
     with seeded(0):
-        head = fit_fusion(shifted(), {"a": shifted(margin=-2), TWIN_ATTACK: shifted(twin_margin=-0.5)})
+        head = fit_experts(shifted(), {"a": shifted(margin=-2)})
     assert head.experts.weight[:, :2].abs().sum() == pytest.approx(0)
     assert len(head.experts.weight) == 2  # for "a", and for overconfidence
 
 
 def test_overconfidence_is_flagged_without_any_example_of_it():
     with seeded(0):
-        head = fit_fusion(shifted(), {"a": shifted(margin=-2)})
-        assert head.score(shifted(margin=2, energy=-8)).min() > head.score(shifted()).quantile(0.95)
+        head = fit_experts(shifted(), {"a": shifted(margin=-2)})
+        assert head.texture(shifted(margin=2, energy=-8)).min() > head.texture(shifted()).quantile(0.95)
+
+
+def test_each_test_takes_about_its_share_and_none_excuses_another():
+    with seeded(0):
+        head = fit_experts(shifted(), {"a": shifted(twin_energy=4)}, ["twin energy"])
+        rows = torch.empty(40_000, len(FEATURES)).exponential_() * torch.tensor([-3.0, 0.5, 1, 1, 1])
+        strangeness = 20 * torch.empty(40_000).exponential_()
+    tests = share_out(head, rows, strangeness).tests(rows, strangeness)
+    shares = (tests > tests.amax(1).quantile(0.95)).float().mean(0) / 0.05
+    assert shares.tolist() == pytest.approx(tuning.SHARES, abs=0.06)
+    rows[:, 0] = 50  # the twin could not agree more
+    assert torch.equal(head.tests(rows, strangeness)[:, 1:], tests[:, 1:])

@@ -9,27 +9,32 @@ from builder.images.sources import open_source
 from builder.networks.fusion import features
 from builder.networks.keyed import BitFlip, BlockCipher, BlockShuffle
 from builder.networks.texture import Texture
-from builder.networks.twin import Twin, choose_width
+from builder.networks.twin import Stem, Trunk, Twin, choose_width
 from sdk.contract import Contract
 
 
 @given(st.binary(max_size=8), st.integers(1, 5), st.integers(2, 5))
-def test_the_shuffle_is_one_permutation_for_all_blocks_and_folds_exactly(key, channels, block):
-    shuffle, one_block = (
-        BlockShuffle(key, channels, block),
-        torch.arange(channels * block**2.0).view(1, -1, block, block),
-    )
+def test_the_shuffle_is_one_permutation_for_all_blocks(key, channels, block):
+    shuffle = BlockShuffle(key, (channels, block, block), block)
+    one_block = torch.arange(channels * block**2.0).view(1, -1, block, block)
     images = one_block.repeat(1, 1, 2, 3)
     assert torch.equal(shuffle(images), shuffle(one_block).repeat(1, 1, 2, 3))
     assert torch.equal(shuffle(one_block).flatten().sort().values, one_block.flatten())
-    kernel = one_block.flip(3) % 7
-    assert torch.equal(
-        F.conv2d(shuffle(images), kernel, stride=block), F.conv2d(images, shuffle.fold(kernel), stride=block)
+
+
+def test_the_shuffle_moves_pixels_between_the_first_layers_blocks():
+    def heard_at(transform):
+        images = torch.rand(1, 3, 8, 8, requires_grad=True)
+        Stem((3, 8, 8), 4, b"k", transform).eval()(images)[0, :, 0, 0].sum().backward()
+        return images.grad != 0
+
+    assert heard_at("none").sum() == heard_at("shuffle").sum() and not torch.equal(
+        heard_at("none"), heard_at("shuffle")
     )
 
 
 def test_keys_differ_and_the_other_transforms_change_half_of_each_block():
-    assert not torch.equal(BlockShuffle(b"a", 3, 4).order, BlockShuffle(b"b", 3, 4).order)
+    assert not torch.equal(BlockShuffle(b"a", (3, 4, 4), 4).order, BlockShuffle(b"b", (3, 4, 4), 4).order)
     images = torch.full((1, 3, 8, 8), 51 / 255)
     assert BitFlip(b"a", (3, 8, 8), 4)(images).mul(255).round().unique(return_counts=True)[1].tolist() == [96, 96]
     cipher = BlockCipher(b"a", (3, 8, 8), 4)
@@ -39,7 +44,7 @@ def test_keys_differ_and_the_other_transforms_change_half_of_each_block():
 
 def test_the_twin_sees_every_pixel_and_follows_the_classifiers_cost():
     images = torch.rand(2, 2, 7, 9, requires_grad=True)
-    Twin((2, 7, 9), 3, 16, b"k", "shuffle").eval()(images)[:, 0].sum().backward()
+    Twin((2, 7, 9), Trunk((2, 7, 9), 3, 16, b"k", "shuffle")).eval()(images)[0][:, 0].sum().backward()
     assert (images.grad != 0).all()
     assert choose_width((3, 32, 32), 10, 10**6, 48) < choose_width((3, 32, 32), 10, 10**9, 48)
 

@@ -38,7 +38,7 @@ def test_a_trunk_with_the_classifiers_own_classes_learns_all_of_them_from_a_few_
 def test_a_pretrained_twin_is_packed_and_named_in_the_summary(tiny_pack, splits, pixels):
     summary, out = tiny_pack(pretrained_twin=SPEC, train=tuple(part[:300] for part in splits["train"]))
     assert f"from {SPEC}, neither hardened nor secret" in str(summary)
-    verdict = Guard.load(out, "cpu", "onnx").check(pixels)
+    verdict = Guard.load(out, "cpu").check(pixels)
     assert (verdict.twin_label == verdict.label).mean() > 0.5
 
 

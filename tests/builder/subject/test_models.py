@@ -1,4 +1,5 @@
 import argparse
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -6,9 +7,10 @@ import safetensors.torch
 import timm
 import torch
 import torchvision
+from conftest import HAS_TORCHSCRIPT
 
 from builder.subject.models import load_model
-from sdk import Guard, GuardError
+from sdk import Guard, GuardError, backends
 from sdk.backends.graphs import using_jit
 from sdk.scoring import as_logits
 
@@ -54,7 +56,7 @@ def test_classes_and_channels_come_from_the_weights(spec, tmp_path):
     assert torch.equal(load_model(spec, tmp_path / "w.safetensors").eval()(images), original.eval()(images))
 
 
-@pytest.mark.parametrize("form", ["scripted.pt", "exported.pt2"])
+@pytest.mark.parametrize("form", ["scripted.pt"] * HAS_TORCHSCRIPT + ["exported.pt2"])
 def test_saved_graphs_pack(form, tiny_pack, model, pixels, tmp_path):
     images = torch.from_numpy(pixels) / 255
     with using_jit():
@@ -62,7 +64,7 @@ def test_saved_graphs_pack(form, tiny_pack, model, pixels, tmp_path):
             torch.jit.script(model).save(tmp_path / form)
         else:
             torch.export.save(torch.export.export(model, (images[:1],)), tmp_path / form)
-    _, out = tiny_pack(str(tmp_path / form))
+    _, out = tiny_pack(str(tmp_path / form), every_graph=True)
     np.testing.assert_allclose(Guard.load(out, backend="onnx").check(images).logits, model(images), atol=1e-3)
 
 
@@ -93,3 +95,9 @@ def test_logits_are_found_in_any_output():
         assert as_logits(output) is logits
     assert as_logits(logits[:, :, None, None]).shape == (2, 3)
     assert as_logits(torch.tensor([2.0, -2.0])).tolist() == [[-1, 1], [1, -1]]
+
+
+def test_a_torchscript_file_without_torchscript_names_the_extra(monkeypatch):
+    monkeypatch.setattr(backends, "is_installed", lambda name: name != "torchscript")
+    with pytest.raises(GuardError, match=r"advguard\[torchscript\]"):
+        load_model(str(Path(__file__).parents[2] / "format-1/bundle/graph.pt"), None)
