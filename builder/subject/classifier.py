@@ -17,7 +17,7 @@ class Classifier(nn.Module):
     std: Tensor
 
     def __init__(
-        self, network: nn.Module, mean: Sequence[float] = (0.0,), std: Sequence[float] = (1.0,), bgr: bool = False
+        self, network: nn.Module, mean: Sequence[float] = (0.0,), std: Sequence[float] = (1.0,), *, bgr: bool = False
     ) -> None:
         """`mean` and `std` are in the order of the channels that the network takes."""
         super().__init__()

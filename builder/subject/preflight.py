@@ -42,7 +42,7 @@ def examine(
     holdout = sources[0]
     first = pipeline.first_images(holdout, pipeline.input_channels(network))
     options = pipeline.complete(options, network, first, is_pretrained)
-    classifier = Classifier(network, options.mean or (0.0,), options.std or (1.0,), options.bgr).to(device)
+    classifier = Classifier(network, options.mean or (0.0,), options.std or (1.0,), bgr=options.bgr).to(device)
     contract = _find_contract(classifier, first, options)
     _check_options(options, contract)
     named = sorted({name for source in sources for name in source.classes})
