@@ -123,6 +123,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--transform", choices=options.TRANSFORMS, help="the twin's keyed transform (default none)")
     add("--no-harden", dest="harden", action="store_false", help="skip the twin's adversarial training")
     add("--pretrained-twin", help="timm:NAME, as the twin's trunk where there are few images of each class")
+    add("--twin-from", type=Path, help="a bundle whose twin to keep, for a retrained classifier")
     add("--families", type=words, help=f"attack families to learn (default {','.join(options.FAMILIES)})")
     add("--precisions", type=words, help="reduced precisions to try (default fp16,int8), or none")
     add("--effort", choices=list(options.EFFORTS))

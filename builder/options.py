@@ -31,7 +31,7 @@ class Effort:
 
 EFFORTS = {
     "quick": Effort(32, 12, 30_000, 400, 2e10, (4, 96)),
-    "default": Effort(48, 100, 600_000, 1500, 1e11, (24, 400)),
+    "default": Effort(48, 70, 600_000, 1500, 1e11, (24, 400)),
     "thorough": Effort(64, 300, 5_000_000, 6000, 1e12, (128, 2000)),
 }
 
@@ -64,6 +64,7 @@ class Options:
     transform: str = "none"
     harden: bool = True
     pretrained_twin: str | None = None
+    twin_from: Path | None = None
     families: Sequence[str] = FAMILIES
     precisions: Sequence[str] = PRECISIONS
     effort: str | Effort = "default"
@@ -75,7 +76,7 @@ class Options:
     work_dir: Path | None = None
 
     def __post_init__(self) -> None:
-        for name in ("weights", "masks", "key_file", "sign", "work_dir"):
+        for name in ("weights", "masks", "key_file", "sign", "work_dir", "twin_from"):
             if getattr(self, name) is not None:
                 object.__setattr__(self, name, Path(getattr(self, name)))
         for name, repeat in (("size", 2), ("mean", 1), ("std", 1)):
@@ -109,6 +110,7 @@ class Options:
         faults = {
             "key= must be a non-empty str or bytes.": has_key and not (isinstance(self.key, str | bytes) and self.key),
             "Pass either key= or --key-file.": has_key and self.key_file is not None,
+            "--twin-from brings its own twin: leave out --pretrained-twin.": self.twin_from and self.pretrained_twin,
             "--weights-key needs --weights.": self.weights_key is not None and self.weights is None,
             "--size takes a side, or a height and a width.": self.size is not None and len(self.size) != 2,
             "--range takes LOW,HIGH.": self.range is not None and np.shape(self.range) != (2,),

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, SupportsInt
 
 Z = 1.959964  # for a two-sided 95% interval
 
@@ -23,7 +23,7 @@ class Share:
         return f"{self.count} of {self.total}: {self}"
 
 
-def share(count: int, total: int) -> Share:
+def share(count: SupportsInt, total: int) -> Share:
     count, total = int(count), int(total)
     if not total:
         return Share(0, 0, None, 0.0, 1.0)

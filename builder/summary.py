@@ -34,7 +34,8 @@ class Summary:
             "Input",
             f"{' x '.join(map(str, contract.shape))}, {contract.kind} in [{contract.low:g}, {contract.high:g}]",
         )
-        yield "Other sizes", f"files: {contract.fit or 'refused'}; arrays: refused"
+        fit = f"{contract.interpolation} resize to {contract.resize}, then crop" if contract.resize else contract.fit
+        yield "Other sizes", f"files: {fit or 'refused'}; arrays: refused"
         yield (
             "Classes",
             f"{len(manifest.classes)}: {', '.join(manifest.classes[:12])}{', ...' * (len(manifest.classes) > 12)}",
@@ -49,6 +50,8 @@ class Summary:
         if about.fed_changed_labels:
             yield "Labels changed by FED", "{} of {}".format(*about.fed_changed_labels)
         origin = f"hardened at {255 * about.twin_eps:.1f}/255"
+        if (about.twin_view or 1) < 1:
+            origin += f", on the central {about.twin_view:.0%} of each side"
         if about.pretrained_twin:
             origin = f"from {about.pretrained_twin}, neither hardened nor secret"
         elif about.twin_accuracy < WEAK_TWIN * (about.accuracy or 0):

@@ -32,6 +32,7 @@ class About:
     twin_width: int
     twin_eps: float  # the budget that hardening reached
     twin_accuracy: float
+    twin_view: float | None = None  # the share of each side that its trunk sees
     pretrained_twin: str | None = None
     fed_changed_labels: list[int] | None = None  # so many, of so many
     accuracy: float | None = None

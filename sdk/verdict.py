@@ -4,6 +4,7 @@ import json
 import math
 from dataclasses import dataclass
 from enum import Enum
+from itertools import zip_longest
 from typing import Any
 
 from sdk.arrays import Array
@@ -61,14 +62,19 @@ class Verdict:
         return [_reason(*row) for row in zip(*(column.tolist() for column in columns), strict=True)]
 
     def records(self) -> list[dict[str, Any]]:
-        """One dict of plain values per image. Numbers that are not finite become None."""
+        """One dict of plain values per image. Numbers that are not finite, and tests that are absent, become None."""
         names = ("label", "flagged", "score", "p_value", "energy", "twin_label")
+        columns = (getattr(self, name).tolist() for name in names)
         records = []
-        for reason, *values in zip(self.reason, *(getattr(self, name).tolist() for name in names), strict=True):
-            record = {name: value if math.isfinite(value) else None for name, value in zip(names, values, strict=True)}
-            class_name = None if record["label"] == NO_LABEL else self.classes[values[0]]
-            records.append({"class": class_name, **record, "reason": reason.value})
+        for reason, tests, *values in zip(self.reason, self.tests.tolist(), *columns, strict=True):
+            record = dict(zip(names, map(_finite, values), strict=True))
+            named = self._name(values[0]), self._name(values[-1])
+            scores = dict(zip_longest(TESTS, map(_finite, tests if values[0] != NO_LABEL else ())))
+            records.append({"class": named[0], **record, "reason": reason.value, "twin_class": named[1], **scores})
         return records
+
+    def _name(self, label: int) -> str | None:
+        return None if label == NO_LABEL else self.classes[label]
 
     def to_json(self) -> str:
         return json.dumps(self.records(), allow_nan=False)
@@ -77,6 +83,10 @@ class Verdict:
         shown = [f"{row['class']!r}: {row['reason']} (p={row['p_value']:.3g})" for row in self.records()[:4]]
         listing = ", ".join(shown + ["..."] * (len(self) > 4))
         return f"Verdict({int(self.flagged.sum())} of {len(self)} flagged; {listing})"
+
+
+def _finite(value: float) -> float | None:
+    return value if math.isfinite(value) else None
 
 
 def _reason(finite_input: bool, label: int, flagged: bool, twin_label: int, failed: list[bool]) -> Reason:

@@ -15,7 +15,7 @@ from sdk.verdict import TESTS
 
 def unseen_results(experiment: Experiment) -> dict[str, Any]:
     """For each family, a guard whose FED and fusion never saw it, measured on that family alone."""
-    methods = {}
+    methods: dict[str, Any] = {}
     for family in FAMILIES:
         recipe = varied_recipe(experiment, families=[other for other in FAMILIES if other != family])
         cells = [

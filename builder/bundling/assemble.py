@@ -77,7 +77,9 @@ def _convert(precision: str, folder: Path, train: ImageSet, has_onnx: bool) -> l
 
 def _calibrate(sealer: seal.Sealer, bundle: Bundle, splits: Splits, trial: Trial) -> About:
     """A reduced precision is kept only if it keeps the labels and catches nearly as much as fp32."""
-    about, labels, scores, thresholds, labels_kept = bundle.manifest.about, {}, {}, {}, {}
+    about, labels, labels_kept = bundle.manifest.about, {}, {}
+    scores: dict[str, dict[str, np.ndarray]] = {}  # by variant and kind, of the examples that still fool it
+    thresholds: dict[str, float] = {}
 
     def missed(variant: str) -> int:
         return sum(int((found <= thresholds[variant]).sum()) for found in scores[variant].values())

@@ -89,7 +89,7 @@ def write_exported(parts: Parts, example: Tensor, folder: Path) -> Weights:
         raise GuardError("torch.export takes no TorchScript classifier")
     with torch.no_grad():
         seen = [parts.classifier(example), *parts.twin(example)]
-    needed = {}
+    needed: Weights = {}
     for name, inputs in (("classifier", [example]), ("twin", [example]), ("fusion", seen)):
         (program, weights), saved = _export(getattr(parts, name), inputs), io.BytesIO()
         weights = {f"{name}.{key}": value for key, value in weights.items()}

@@ -32,9 +32,8 @@ def write_graphs(parts: Parts, sample: Tensor, manifest: Manifest, folder: Path)
             weights |= write(parts, sample[:2], folder)
             export.write_weights(weights, folder)
             bundle = seal.open_unsealed(folder, manifest)
-            check_parity(
-                parts, sample, bundle if graph == "TorchScript" else _without(bundle, FILES["TorchScript"]), "torch"
-            )
+            hidden = [TORCHSCRIPT] * (graph != "TorchScript")  # the loader would prefer it
+            check_parity(parts, sample, _without(bundle, hidden), "torch")
     if len(left_out) == 2:
         reasons = "; ".join(f"{graph}: {why}" for graph, why in left_out.items())
         raise GuardError(f"The classifier has no torch graph. {reasons}. {export.TRACING_ADVICE}")

@@ -62,7 +62,9 @@ def write_onnx(parts: Parts, example: Tensor, folder: Path) -> None:
 def write_joined(classifier: onnx.ModelProto, precision: str, folder: Path) -> None:
     """The classifier in that precision, followed by the folder's detector."""
     detector = onnx.load(folder / DETECTOR_ONNX)
-    whole = onnx.compose.add_prefix(classifier, "classifier/", rename_inputs=False, rename_outputs=False)
+    whole = onnx.compose.add_prefix(
+        classifier, "classifier/", rename_inputs=False, rename_outputs=False, rename_value_infos=False
+    )
     for field in ("node", "initializer", "value_info", "output"):
         getattr(whole.graph, field).extend(getattr(detector.graph, field))
     (folder / guard_onnx(precision)).write_bytes(whole.SerializeToString())

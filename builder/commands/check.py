@@ -12,10 +12,12 @@ from sdk import Guard, GuardError
 from sdk.files import read_image
 from sdk.files.listing import list_entries
 from sdk.inputs import chunk_size
+from sdk.verdict import TESTS
 
 Row = dict[str, Any]
 
 COLUMNS = ("file", "class", "label", "flagged", "score", "p_value", "energy", "twin_label", "reason", "error")
+DETAILS = ("twin_class", *TESTS)
 
 
 def scan(bundle: Path, files: Sequence[Path], style: str = "table", **loading: Any) -> int:
@@ -47,7 +49,7 @@ def judge_files(guard: Guard, paths: Sequence[Path]) -> Iterator[Row]:
     for start in range(0, len(paths), size):
         rows, readable, images = [], [], []
         for path in paths[start : start + size]:
-            row: Row = dict.fromkeys(COLUMNS) | {"file": str(path)}
+            row: Row = dict.fromkeys(COLUMNS + DETAILS) | {"file": str(path)}
             rows.append(row)
             try:
                 image = read_image(path, guard.contract)
@@ -62,11 +64,12 @@ def judge_files(guard: Guard, paths: Sequence[Path]) -> Iterator[Row]:
 
 
 def _write_table(rows: Iterable[Row]) -> None:
-    print(f"{'verdict':<8} {'class':<16} {'p-value':>8}  {'reason':<18} file")
+    print(f"{'verdict':<8} {'class':<16} {'p-value':>8}  {'reason':<18} {'twin sees':<16} file")
     for row in rows:
         verdict = "FAILED" if row["error"] else "FLAGGED" if row["flagged"] else "clean"
         p_value = "" if row["p_value"] is None else f"{row['p_value']:.4f}"
-        print(printable(f"{verdict:<8} {row['class'] or '':<16} {p_value:>8}  {row['reason']:<18} {row['file']}"))
+        label, twin = row["class"] or "", row["twin_class"] or ""
+        print(printable(f"{verdict:<8} {label:<16} {p_value:>8}  {row['reason']:<18} {twin:<16} {row['file']}"))
 
 
 def _write_json(rows: Iterable[Row]) -> None:
@@ -76,7 +79,7 @@ def _write_json(rows: Iterable[Row]) -> None:
 
 
 def _write_csv(rows: Iterable[Row]) -> None:
-    writer = csv.DictWriter(sys.stdout, COLUMNS, lineterminator="\n")
+    writer = csv.DictWriter(sys.stdout, COLUMNS + DETAILS, lineterminator="\n")
     writer.writeheader()
     for row in rows:
         writer.writerow({name: _as_cell(value) if isinstance(value, str) else value for name, value in row.items()})

@@ -54,7 +54,7 @@ def pack(
         recipe, facts = prepare(model, train, holdout, settings, stages)
         subject, sets, settings = recipe.subject, recipe.splits, recipe.options
         parts, trained = recipe.train()
-        about, counted = About(**facts, **trained), settings.false_alarms_of or "all"
+        about, counted = About(**facts | trained), settings.false_alarms_of or "all"
         manifest = Manifest(subject.contract, tuple(subject.classes), settings.false_alarm_rate, about, counted)
         assemble(parts, manifest, sets, _trial(recipe), settings, signing_key, staging)
         result = confirm(staging, subject.classifier, sets.fit)

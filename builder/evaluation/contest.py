@@ -84,8 +84,8 @@ def _count(ledgers: Ledgers, headline: dict[str, Ledger], beyond: Ledger, findin
 
 
 def _outcomes(ledger: Ledger) -> dict[str, Outcome]:
-    tried = ((name, *masks) for name, masks in ledger.tried.items() if name in ATTACKS)
-    return {name: Outcome(share_of(fooled), share_of(~passed[fooled])) for name, fooled, passed in tried}
+    tried = ((name, masks) for name, masks in ledger.tried.items() if name in ATTACKS)
+    return {name: Outcome(share_of(fooled), share_of(~passed[fooled])) for name, (fooled, passed) in tried}
 
 
 def _under(ledger: Ledger, cut: float) -> Share:

@@ -29,10 +29,15 @@ def mirror(images: Tensor) -> Tensor:
     return torch.where(uniform(images, 0, 1) < 0.5, images.flip(3), images)
 
 
+def soften(images: Tensor) -> Tensor:
+    return F.avg_pool2d(images, 3, 1, 1, count_include_pad=False)
+
+
 def vary_optics(images: Tensor) -> Tensor:
     """Some images come out softer or sharper, and all a little darker or brighter."""
-    soft = F.avg_pool2d(images, 3, 1, 1, count_include_pad=False)
-    return (images.lerp(soft, F.softshrink(uniform(images, -1, 1.3), 0.3)) * uniform(images, 0.7, 1.4)).clamp_(0, 1)
+    return (
+        images.lerp(soften(images), F.softshrink(uniform(images, -1, 1.3), 0.3)) * uniform(images, 0.7, 1.4)
+    ).clamp_(0, 1)
 
 
 def jpeg(images: Tensor, quality: int) -> Tensor:

@@ -1,7 +1,11 @@
 """Adversarial training of the twin's trunk, on whole images and on regions."""
 
+import functools
+import math
+from collections.abc import Callable
+
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional as F
 
 from builder.attacks.goal import Goal, gradient
@@ -9,8 +13,10 @@ from builder.attacks.scatterers import random_scatterers, suits_scatterers
 from builder.compute import Model, in_mixed_precision, predict
 from builder.images import augment
 from builder.images.image_set import ImageSet
+from builder.images.splits import Splits
 from builder.learning import tuning
 from builder.learning.optimiser import Optimiser
+from builder.networks.twin import Trunk
 from builder.progress import track
 
 
@@ -19,7 +25,29 @@ def keeps_labels_when_mirrored(classifier: Model, images: Tensor) -> bool:
     return bool((plain == mirrored).float().mean() > tuning.MIRROR_AGREEMENT)
 
 
-def harden(trunk: nn.Module, train: ImageSet, samples: int, eps: float, mirror: bool) -> float:
+def choose_view(make: Callable[[float], Trunk], splits: Splits, mirror: bool) -> float:
+    """The smallest share of each side whose centre is enough to tell the classes apart, by short trainings.
+
+    At the same cost, a smaller view has finer blocks and gives an attacker fewer pixels.
+    """
+    judged = splits.fit[: tuning.SCOUT_IMAGES]
+
+    @functools.cache
+    def doubt(view: float) -> float:
+        """The cross-entropy, as a share of a guess's."""
+        harden(trunk := make(view), splits.train, tuning.SCOUT_SAMPLES, 0, mirror, f"Trying a view of {view:.0%}")
+        logits = predict(trunk, judged.images())
+        return float(F.cross_entropy(logits, judged.labels())) / math.log(logits.shape[1])
+
+    for view in tuning.VIEWS:
+        if doubt(view) <= tuning.MOST_DOUBT and doubt(view) <= doubt(1.0) + tuning.ADDED_DOUBT:
+            return view
+    return 1.0
+
+
+def harden(
+    trunk: Trunk, train: ImageSet, samples: int, eps: float, mirror: bool, description: str = "Training the twin"
+) -> float:
     """Train in place, and return the budget that was reached.
 
     The budget rises towards `eps` only while the trunk gets most attacked images right.
@@ -29,9 +57,9 @@ def harden(trunk: nn.Module, train: ImageSet, samples: int, eps: float, mirror: 
     optimiser, forward = Optimiser(trunk.train(), steps), in_mixed_precision(trunk)
     strength = 0.0
     schedule = train.sample(steps * size)
-    for step in track(range(steps), "Hardening the twin" if eps else "Training the twin"):
+    for step in track(range(steps), description):
         batch = schedule[step * size : (step + 1) * size]
-        (images, masks), labels = augmented(batch, mirror), batch.labels()
+        (images, masks), labels = augmented(batch, mirror, trunk.in_view), batch.labels()
         if strength:
             regions = augment.random_regions(images, masks, tuning.WHOLE_IMAGE_SHARE)
             images = attacked(forward, images, Goal(labels, mask=regions, levels=None), strength * eps, strength)
@@ -47,13 +75,15 @@ def harden(trunk: nn.Module, train: ImageSet, samples: int, eps: float, mirror: 
     return strength * eps
 
 
-def augmented(batch: ImageSet, mirror: bool) -> tuple[Tensor, Tensor | None]:
+def augmented(batch: ImageSet, mirror: bool, crop: Model) -> tuple[Tensor, Tensor | None]:
     """The images and their masks, which move with them."""
     images, masks = batch.images(), batch.masks()
-    moved = augment.shift(images if masks is None else torch.cat([images, masks], 1))
+    moved = crop(augment.shift(images if masks is None else torch.cat([images, masks], 1)))
     moved = augment.mirror(moved) if mirror else moved
-    gain = augment.uniform(images, -tuning.GAIN_JITTER, tuning.GAIN_JITTER).exp()
-    return moved[:, : images.shape[1]].mul_(gain).clamp_(max=1), None if masks is None else moved[:, -1:] > 0
+    images = moved[:, : images.shape[1]] * augment.uniform(images, -tuning.GAIN_JITTER, tuning.GAIN_JITTER).exp()
+    soft = images[len(images) - int(tuning.SOFTENED_SHARE * len(images)) :]
+    soft.lerp_(augment.soften(soft), augment.uniform(soft, 0.3, 1))
+    return images.clamp_(max=1), None if masks is None else moved[:, -1:] > 0
 
 
 def attacked(forward: Model, images: Tensor, goal: Goal, eps: float, brightness: float) -> Tensor:

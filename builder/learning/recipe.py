@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from builder import keys
 from builder.compute import predict, seeded, set_layout
@@ -15,14 +15,16 @@ from builder.images.splits import Splits
 from builder.learning import attack_sets, benign, fed, hardening, perturbations, tuning
 from builder.learning.evidence import Evidence
 from builder.learning.familiar import fit_familiarity
+from builder.learning.reuse import twin_of
 from builder.learning.stages import Stages
 from builder.networks.pretrained import PretrainedTrunk
-from builder.networks.twin import Trunk, Twin, choose_width
+from builder.networks.twin import FINEST_BLOCK, Trunk, Twin, block_size, choose_width
 from builder.options import Options
 from builder.progress import note
 from builder.subject.classifier import ChannelsLast
 from builder.subject.preflight import Subject
 from sdk.backends.graphs import Parts
+from sdk.bundle import Bundle
 from sdk.errors import GuardError
 
 
@@ -81,18 +83,24 @@ class Recipe:
         return {"fed_changed_labels": [changed, len(truth)]}
 
     def twin(self) -> tuple[Twin, dict[str, Any]]:
+        earlier, fit = self.options.twin_from, self.splits.fit
+        twin, facts = self._trained_twin() if earlier is None else twin_of(Bundle.open(earlier), self.subject)
+        set_layout(twin.to(fit.device).eval().requires_grad_(False), torch.channels_last)
+        right = sum(int((predict(twin.trunk, b.images()).argmax(1) == b.labels()).sum()) for b in fit.batches())
+        return twin, facts | {"twin_accuracy": right / len(fit)}
+
+    def _trained_twin(self) -> tuple[Twin, dict[str, Any]]:
         options, budget, train = self.options, self.options.budget, self.splits.train
         shape, class_count = self.subject.contract.shape, len(self.subject.classes)
         secret = keys.derive_seed(self.key, f"twin {options.seed}")  # the key decides the twin's training
         trunk: Trunk | PretrainedTrunk
         with seeded(secret):
-            width, reached = choose_width(shape, class_count, self.subject.macs, budget.twin_width), 0.0
+            width = choose_width(shape, class_count, self.subject.macs, budget.twin_width)
         with seeded(secret):
             if options.pretrained_twin:
-                trunk = self._distilled_trunk(options.pretrained_twin)
+                trunk, facts = self._distilled_trunk(options.pretrained_twin), {"twin_eps": 0.0}
             else:
-                trunk = Trunk(shape, class_count, width, self.key, options.transform).to(train.device)
-                reached = self._harden(trunk, (secret, options.transform, class_count, width))
+                trunk, facts = self._hardened_trunk(secret, width)
         with seeded(secret + 1):
             twin = Twin(shape, trunk).to(train.device)
 
@@ -105,12 +113,10 @@ class Recipe:
         if options.fed in ("twin", "both"):
             inputs = self._inputs(train, secret, tuple(options.families), steps)
             twin.branch.load_state_dict(self.stages.run("energy", inputs, train_branch))
-        twin = twin.eval().requires_grad_(False)
-        set_layout(twin, torch.channels_last)
+        set_layout(twin.eval(), torch.channels_last)
         with seeded(options.seed):
             fit_familiarity(twin, train, self.splits.fit, options.eps)
-        right = sum(int((predict(trunk, b.images()).argmax(1) == b.labels()).sum()) for b in self.splits.fit.batches())
-        return twin, {"twin_width": width, "twin_eps": reached, "twin_accuracy": right / len(self.splits.fit)}
+        return twin, facts | {"twin_width": width}
 
     def evidence(self, twin: Twin) -> Evidence:
         """What both networks make of the fitting images: as they are, varied, and attacked."""
@@ -135,22 +141,34 @@ class Recipe:
         kinds = [(kind.name, kind.settings, kind.brief) for kind in attack_sets.learned_kinds(images)]
         return self.stages.run(name, self._inputs(images, count, kinds), attack)
 
-    def _harden(self, trunk: nn.Module, identity: object) -> float:
-        """Returns the budget that was reached."""
-        budget, train, eps = self.options.budget, self.splits.train, self.options.eps * self.options.harden
-        with seeded(self.options.seed):
+    def _hardened_trunk(self, secret: int, width: int) -> tuple[Trunk, dict[str, float]]:
+        options, train, eps = self.options, self.splits.train, self.options.eps * self.options.harden
+        shape, class_count = self.subject.contract.shape, len(self.subject.classes)
+        with seeded(options.seed):
             sample = train.sample(int(np.clip(self.attack_count, *tuning.MIRROR_SAMPLE))).images()
         mirror = hardening.keeps_labels_when_mirrored(self.target, sample)
-        samples = min(budget.twin_epochs * max(len(train), tuning.SHORTEST_EPOCH), budget.twin_samples)
+        samples = min(options.budget.twin_epochs * max(len(train), tuning.SHORTEST_EPOCH), options.budget.twin_samples)
+        inputs = train.fingerprint(), options.transform, class_count, width, eps, mirror
+
+        def make(view: float) -> Trunk:
+            return Trunk(shape, class_count, width, self.key, options.transform, view).to(train.device)
+
+        def scout() -> dict[str, Tensor]:
+            return {"view": torch.tensor(hardening.choose_view(make, self.splits, mirror))}
+
+        view = 1.0
+        if block_size(*shape[1:]) > FINEST_BLOCK and samples >= tuning.SCOUT_TIMES * tuning.SCOUT_SAMPLES:
+            view = float(self.stages.run("view", (inputs, options.seed, self.splits.fit.fingerprint()), scout)["view"])
+        trunk = make(view)
 
         def train_trunk() -> dict[str, Tensor]:
             reached = hardening.harden(trunk, train, samples, eps, mirror)
             return {**trunk.state_dict(), "reached": torch.tensor(reached)}
 
-        state = self.stages.run("trunk", (identity, train.fingerprint(), samples, eps, mirror), train_trunk)
-        reached = float(state.pop("reached"))
+        state = self.stages.run("trunk", (inputs, secret, samples, view), train_trunk)
+        facts = {"twin_eps": float(state.pop("reached")), "twin_view": view}
         trunk.load_state_dict(state)
-        return reached
+        return trunk, facts
 
     def _distilled_trunk(self, spec: str) -> PretrainedTrunk:
         train = self.splits.train

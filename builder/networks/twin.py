@@ -13,13 +13,16 @@ from builder.networks.pretrained import PretrainedTrunk
 from builder.networks.texture import Texture
 
 BLOCKS_PER_SIDE = 32
+FINEST_BLOCK = 2
 NARROWEST = 16
 COST_SHARE = 0.25  # of the classifier's multiply-accumulates, at most; large classifiers get a far smaller share
 BRANCH_WIDTH = 32
+OVERCOMPLETE = 2.5  # filters for each value of a block: the activation keeps one sign, so it takes two to lose nothing
+WIDEST_STEM = 48
 
 
 def block_size(height: int, width: int) -> int:
-    return max(2, round(math.sqrt(height * width) / BLOCKS_PER_SIDE))
+    return max(FINEST_BLOCK, round(math.sqrt(height * width) / BLOCKS_PER_SIDE))
 
 
 def choose_width(shape: tuple[int, int, int], class_count: int, classifier_macs: int, widest: int) -> int:
@@ -34,7 +37,7 @@ def choose_width(shape: tuple[int, int, int], class_count: int, classifier_macs:
 class Stem(nn.Module):
     """Pads to whole blocks, applies the keyed transform if there is one, and maps each block to one vector."""
 
-    def __init__(self, shape: tuple[int, int, int], width: int, key: bytes, transform: str) -> None:
+    def __init__(self, shape: tuple[int, int, int], key: bytes, transform: str) -> None:
         super().__init__()
         channels, rows, columns = shape
         block = block_size(rows, columns)
@@ -44,6 +47,7 @@ class Stem(nn.Module):
         padded = (channels, rows + self.padding[3], columns + self.padding[1])
         self.blocks_per_side = math.sqrt(padded[1] * padded[2]) / block
         self.transform = TRANSFORMS[transform](key, padded, whole)
+        width = min(NARROWEST * math.ceil(OVERCOMPLETE * channels * block**2 / NARROWEST), WIDEST_STEM)
         self.conv = nn.Conv2d(channels, width, block, block, bias=False)
         self.norm = nn.BatchNorm2d(width)
 
@@ -70,16 +74,26 @@ def _convolution(inputs: int, outputs: int, stride: int, activation: type[nn.Mod
 class Trunk(nn.Module):
     """Seven convolutions that give class scores."""
 
-    def __init__(self, shape: tuple[int, int, int], class_count: int, width: int, key: bytes, transform: str) -> None:
+    def __init__(
+        self, shape: tuple[int, int, int], class_count: int, width: int, key: bytes, transform: str, view: float = 1
+    ) -> None:
+        """It looks at the centre of the image: a share `view` of each side."""
         super().__init__()
-        channels = 16 if shape[0] == 1 else 32
-        stem = Stem(shape, channels, key, transform)
+        self.window = round(view * shape[1]), round(view * shape[2])
+        stem = Stem((shape[0], *self.window), key, transform)
         self.stem, self.stages, self.feature_count = nn.Sequential(stem, nn.SiLU()), nn.ModuleList(), 0
+        channels = stem.conv.out_channels
         for outputs, stride in ((width, _first_stride(stem.blocks_per_side)), (2 * width, 2), (4 * width, 2)):
             layers = _convolution(channels, outputs, stride, nn.SiLU) + _convolution(outputs, outputs, 1, nn.SiLU)
             self.stages.append(nn.Sequential(*layers))
             channels, self.feature_count = outputs, self.feature_count + outputs
         self.head = nn.Linear(channels, class_count)
+
+    def in_view(self, images: Tensor) -> Tensor:
+        (height, width), (rows, columns) = map(int, images.shape[2:]), self.window
+        if (height, width) == self.window:
+            return images
+        return images.narrow(2, (height - rows) // 2, rows).narrow(3, (width - columns) // 2, columns)
 
     def forward(self, images: Tensor) -> Tensor:
         return self.head(self._maps(images)[-1].mean((2, 3)))
@@ -90,7 +104,7 @@ class Trunk(nn.Module):
         return self.head(means[-1]), torch.cat(means, 1)
 
     def _maps(self, images: Tensor) -> list[Tensor]:
-        maps = [self.stem(images)]
+        maps = [self.stem(self.in_view(images))]
         for stage in self.stages:
             maps.append(stage(maps[-1]))
         return maps[1:]

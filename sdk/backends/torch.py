@@ -37,25 +37,30 @@ def unprofiled() -> contextlib.AbstractContextManager[Any]:
 
 
 class _OptimisedForCpu:
-    """The optimised graph lacks some forms of operators, such as VGG's pooling, and fails only once it runs."""
+    """The optimised graph lacks some forms of operators, such as VGG's pooling, and fails only once it runs.
 
-    def __init__(self, classifier: Any) -> None:
-        self._untried, self._graph = classifier, torch.jit.optimize_for_inference(torch.jit.freeze(classifier))
+    The first run is a probe's. The plain graph is then loaded afresh, as a module cannot safely be frozen twice.
+    """
+
+    def __init__(self, classifier: Any, bundle: Bundle) -> None:
+        self._bundle, self._has_run = bundle, False
+        self._graph = torch.jit.optimize_for_inference(torch.jit.freeze(classifier))
 
     def __call__(self, images: Tensor) -> Tensor:
-        plain, self._untried = self._untried, None
-        if plain is not None:
+        if not self._has_run:
+            self._has_run = True
             with contextlib.suppress(RuntimeError):
                 return self._graph(images)
             with using_jit():
-                self._graph = torch.jit.freeze(plain)
+                self._graph = torch.jit.freeze(load_parts(self._bundle, "cpu").classifier)
         return self._graph(images)
 
 
-def _frozen(parts: Parts, for_cpu: bool) -> Parts:
+def _frozen(parts: Parts, bundle: Bundle, for_cpu: bool) -> Parts:
     with using_jit():
-        classifier = (_OptimisedForCpu if for_cpu else torch.jit.freeze)(parts.classifier)
-        return Parts(classifier, torch.jit.freeze(parts.twin), torch.jit.freeze(parts.fusion))
+        twin, fusion = torch.jit.freeze(parts.twin), torch.jit.freeze(parts.fusion)
+        classifier = _OptimisedForCpu(parts.classifier, bundle) if for_cpu else torch.jit.freeze(parts.classifier)
+    return Parts(classifier, twin, fusion)
 
 
 class Backend:
@@ -71,7 +76,7 @@ class Backend:
         self._parts, self._graphs = load_parts(bundle, self._device), None
         self._parts.classifier.to(self._dtype)
         if runs_torchscript(bundle):
-            self._parts = _frozen(self._parts, self._device.type == "cpu" and runtime.precision == "fp32")
+            self._parts = _frozen(self._parts, bundle, self._device.type == "cpu" and runtime.precision == "fp32")
         if runtime.cuda_graphs:
             with inference(self._device), unprofiled():
                 shape = bundle.manifest.input.shape

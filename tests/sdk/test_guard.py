@@ -188,6 +188,9 @@ def test_verdicts_read_well(guard, pixels):
     verdict = guard.check(pixels[:6])
     assert repr(verdict).startswith(f"Verdict({verdict.flagged.sum()} of 6 flagged")
     assert [row["reason"] for row in json.loads(verdict.to_json())] == verdict.reason
+    first = verdict.records()[0]
+    assert [first[name] for name in ("agreement", "texture", "familiarity")] == verdict.tests[0].tolist()
+    assert first["twin_class"] == guard.classes[verdict.twin_label[0]]
     assert all(reason.description for reason in Reason)
     with pytest.raises(TypeError, match="flagged"):
         bool(verdict)

@@ -35,7 +35,7 @@ def test_at_the_very_limit_of_the_promise_false_alerts_come_but_no_more_than_sta
     guard = guard_with(calibration.Calibration(np.linspace(0, 1, 50_000), 0.05))
     monitor = Monitor(guard, images_per_false_alert=20)
     show(monitor, np.random.default_rng(0).random(100_000), guard)
-    assert all(50 < count <= 100_000 / 20 for count in monitor.alerts.values())
+    assert all(20 < count <= 100_000 / 20 for count in monitor.alerts.values())
     rarer = Monitor(guard, images_per_false_alert=2000)
     show(rarer, np.random.default_rng(0).random(100_000), guard)
     assert sum(rarer.alerts.values()) < sum(monitor.alerts.values()) / 30

@@ -54,7 +54,7 @@ def test_a_crash_inside_openvino_leaves_only_openvino_out(tiny_pack, monkeypatch
 
 def test_a_trace_that_baked_in_the_batch_size_is_refused(tiny_pack, model):
     with pytest.raises(GuardError, match="batch"):
-        tiny_pack(Wrapped(model, after=lambda logits: logits.view(len(logits), -1)))
+        tiny_pack(Wrapped(model, after=lambda logits: logits.index_select(0, torch.arange(len(logits)))))
 
 
 def test_an_export_that_differs_is_never_published(tiny_pack, model, tmp_path, monkeypatch):

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from builder.bundling.seal import representative
+from builder.commands import demo
 from builder.commands import pack as pipeline
 from builder.compute import seeded
 from builder.learning import fed, hardening, tuning
@@ -133,3 +134,15 @@ def test_what_the_promise_counts(tiny_pack, splits):
         tiny_pack(holdout=images, false_alarms_of="correct")
     with pytest.raises(GuardError, match="--false-alarms-of all"):
         tiny_pack(holdout=(images[:100], sloppy[:100]))
+
+
+def test_a_retrained_classifier_keeps_the_twin(tiny_pack, bundle, guard, splits, pixels, monkeypatch):
+    monkeypatch.setattr(hardening, "harden", lambda *_: pytest.fail("a twin was trained"))
+    retrained = demo.train_classifier(*splits["train"], epochs=2)
+    summary, out = tiny_pack(retrained, twin_from=bundle, size=16, fit="crop")
+    new, old = Guard.load(out).check(pixels), guard.check(pixels)
+    np.testing.assert_allclose(new.logits, retrained(torch.from_numpy(pixels) / 255), atol=1e-3)
+    assert new.twin_label.tolist() == old.twin_label.tolist() and new.flagged.mean() < 0.15
+    assert summary.manifest.about.twin_eps == guard.bundle.manifest.about.twin_eps
+    with pytest.raises(GuardError, match="another input"):
+        tiny_pack(twin_from=bundle, size=16, fit="resize")

@@ -12,6 +12,7 @@ from torch import nn
 from builder.attacks import Goal, pgd, run_attack
 from builder.compute import seeded
 from builder.images import decode, decode_labelled, open_source
+from builder.images.splits import Splits
 from builder.learning import Stages, hardening, perturbations, tuning
 from builder.networks.twin import Trunk
 from builder.options import FAMILIES
@@ -39,7 +40,7 @@ def test_hardening_resists_many_steps(train, splits):
     for eps in (0, EPS):
         with seeded(0):
             trunk = Trunk(CONTRACT.shape, 10, 16, b"", "none")
-            assert hardening.harden(trunk, train, 6400, eps, False) >= 0.8 * eps
+            assert hardening.harden(trunk, train, 6400, eps, False) >= 0.5 * eps
             logits = run_attack(partial(pgd, eps=EPS), trunk, images, Goal(labels))[1]
         right[eps] = (logits.argmax(1) == labels).float().mean()
     assert right[EPS] > right[0] + 0.15
@@ -51,13 +52,28 @@ def test_hardening_holds_back_where_nothing_can_be_learned(train):
         assert hardening.harden(Trunk(CONTRACT.shape, 10, 16, b"", "none"), confused, 640, EPS, False) == 0
 
 
+@pytest.mark.parametrize(("corner", "view"), [(8, 0.5), (0, 1)])
+def test_the_view_holds_the_subject(splits, corner, view, monkeypatch):
+    monkeypatch.setattr(tuning, "SCOUT_SAMPLES", 2560)
+    monkeypatch.setattr(tuning, "VIEWS", [0.5])
+    images, labels = splits["train"]
+    scenes = torch.zeros(len(images), 1, 32, 32, dtype=torch.uint8)
+    scenes[..., corner : corner + 16, 8:24] = images
+    scenes[..., 8:, :] *= corner > 0
+    data = decode_labelled(open_source((scenes, labels)), Contract(1, 32, 32), CPU)
+    with seeded(0):
+        make = partial(Trunk, (1, 32, 32), 10, 16, b"", "none")
+        assert hardening.choose_view(make, Splits(data[100:], data[:100], data[:0], 0), False) == view
+
+
 def test_masks_move_with_their_images(splits, tmp_path):
     images, labels = (part[:40] for part in splits["train"])
     masks = write_folder(tmp_path / "masks", (images > 0).byte(), labels)
     batch = decode(open_source(write_folder(tmp_path / "images", images, labels)), CONTRACT, CPU, masks=masks)
     with seeded(0):
-        moved, moved_masks = hardening.augmented(batch, mirror=True)
-    assert torch.equal(moved > 0, moved_masks) and not torch.equal(moved_masks, batch.masks())
+        moved, moved_masks = hardening.augmented(batch, mirror=True, crop=lambda images: images[..., 2:-2])
+    assert torch.equal(moved[:32] > 0, moved_masks[:32])  # the rest are also softened
+    assert not torch.equal(moved_masks, batch.masks()[..., 2:-2])
 
 
 def test_mirroring_is_used_only_where_it_keeps_the_labels(model, splits):

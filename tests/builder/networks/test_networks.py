@@ -25,7 +25,7 @@ def test_the_shuffle_is_one_permutation_for_all_blocks(key, channels, block):
 def test_the_shuffle_moves_pixels_between_the_first_layers_blocks():
     def heard_at(transform):
         images = torch.rand(1, 3, 8, 8, requires_grad=True)
-        Stem((3, 8, 8), 4, b"k", transform).eval()(images)[0, :, 0, 0].sum().backward()
+        Stem((3, 8, 8), b"k", transform).eval()(images)[0, :, 0, 0].sum().backward()
         return images.grad != 0
 
     assert heard_at("none").sum() == heard_at("shuffle").sum() and not torch.equal(
