@@ -143,6 +143,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--rival", type=Path, help="a bundle packed with another key, for the attacker who lacks yours")
     add("--eps", type=numbers, help="budgets, as 2/255,8/255 (default: around the bundle's)")
     add("--images", type=int, help="how many images to attack")
+    add("--attackers", type=words, help="some of classifier,no_key,queries,bundle (default: all)")
     add("--queries", type=int, help="the query budget of the attacker who can only call check; 0 skips them")
     add("--effort", choices=list(options.EFFORTS))
     add("--seed", type=int)

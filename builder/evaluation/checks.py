@@ -51,7 +51,7 @@ def never_weaker(ledger: Ledger, others: Sequence[Ledger]) -> Check:
     """Their examples are cut down to the budget, which is all that this attacker had."""
     gained = sum(ledger.absorb("a weaker attacker's example", other, bounded=True) for other in others)
     detail = f"the other attackers won {gained} images that its own attacks had not"
-    return Check("The attacker who holds the bundle is the strongest", gained == 0, detail)
+    return Check("The attacker who holds the bundle is the strongest", gained == 0 if others else None, detail)
 
 
 def more_steps_stop_helping(box: WhiteBox, ledger: Ledger, plan: Plan, closest: Tensor) -> Check:

@@ -66,5 +66,6 @@ class Ledger:
         return gained
 
     def absorb(self, source: str, other: "Ledger", bounded: bool = False) -> int:
-        rows = (other.scores < self.scores[: len(other.scores)]).nonzero()[:, 0]
+        shared = min(len(self.scores), len(other.scores))
+        rows = (other.scores[:shared] < self.scores[:shared]).nonzero()[:, 0]
         return self.offer(source, other.examples[rows], rows, bounded)

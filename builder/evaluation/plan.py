@@ -1,5 +1,6 @@
 """What each effort spends on an evaluation."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 
@@ -16,6 +17,7 @@ class Plan:
     check_images: int = 8
     surrogate_samples: int = 150_000
     every_image: bool = False  # whether joint attacks also run where even dictated logits would be flagged
+    attackers: Sequence[str] = ("classifier", "no_key", "queries", "bundle")
 
 
 PLANS = {

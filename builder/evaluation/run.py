@@ -17,7 +17,7 @@ from builder.compute import seeded
 from builder.evaluation import report
 from builder.evaluation.changes import UNFAMILIAR, corruptions
 from builder.evaluation.contest import contest
-from builder.evaluation.findings import Findings
+from builder.evaluation.findings import ATTACKERS, Findings
 from builder.evaluation.ledger import Arena
 from builder.evaluation.plan import PLANS, Plan
 from builder.evaluation.surrogate import train_surrogate
@@ -47,6 +47,7 @@ def evaluate(
     eps: float | Sequence[float] | None = None,
     images: int | None = None,
     queries: int | None = None,
+    attackers: Sequence[str] | None = None,
     effort: str | Plan = "default",
     seed: int = 0,
     device: str = "auto",
@@ -56,8 +57,14 @@ def evaluate(
     if isinstance(effort, str) and effort not in PLANS:
         raise GuardError(f"--effort takes {', '.join(PLANS)}, not {effort!r}.")
     plan = PLANS[effort] if isinstance(effort, str) else effort
-    asked = {name: value for name, value in (("images", images), ("queries", queries)) if value is not None}
+    asked = {
+        name: value
+        for name, value in (("images", images), ("queries", queries), ("attackers", attackers))
+        if value is not None
+    }
     plan = replace(plan, **asked)  # type: ignore[arg-type]
+    if not plan.attackers or set(plan.attackers) - ATTACKERS.keys():
+        raise GuardError(f"--attackers takes one or more of {', '.join(ATTACKERS)}.")
     place = resolve_device(device)
     guard = Guard.load(bundle, place, public_key=public_key, threads=torch.get_num_threads())
     assert guard.bundle is not None
@@ -110,11 +117,13 @@ def evaluate(
             guard, attacked.images(), Goal(attacked.labels(), mask=attacked.masks(), levels=guard.contract.levels)
         )
         classifier = ChannelsLast(parts.classifier, arena.images[:2])
-        if their_guard is None:
-            theirs = train_surrogate(classifier, manifest, test, plan.surrogate_samples, seed)
-        else:
-            theirs = their_guard.differentiable().parts
-        surrogate = WhiteBox(classifier, theirs, -math.inf)
+        surrogate = None
+        if "no_key" in plan.attackers:
+            if their_guard is None:
+                theirs = train_surrogate(classifier, manifest, test, plan.surrogate_samples, seed)
+            else:
+                theirs = their_guard.differentiable().parts
+            surrogate = WhiteBox(classifier, theirs, -math.inf)
         headline = contest(WhiteBox(classifier, parts, guard.threshold), surrogate, arena, plan, findings)
 
     report.write(Path(out), findings, clean, headline, attacked.names)

@@ -61,9 +61,17 @@ def test_the_referee_enforces_the_budget_and_the_mask(guard, splits):
 def test_a_rival_with_the_same_key_is_as_good_as_the_bundle(bundle, test_folder, tmp_path):
     plan = replace(PLAN, images=8, steps=15, check_images=1)
     found = builder.evaluate(
-        bundle, data=test_folder, rival=bundle, out=tmp_path, effort=plan, eps=0.4, queries=0, device="cpu"
+        bundle,
+        data=test_folder,
+        rival=bundle,
+        out=tmp_path,
+        effort=plan,
+        eps=0.4,
+        queries=0,
+        attackers=["no_key", "queries", "bundle"],
+        device="cpu",
     )
-    assert found.headline("queries").total == 0
+    assert found.headline("queries").total == found.headline("classifier").total == 0
     assert found.headline("no_key").count >= found.headline("bundle").count - 1 >= 4
 
 
