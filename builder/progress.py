@@ -1,11 +1,9 @@
-"""Progress bars and notes, on standard error."""
+"""Progress and notes, on standard error."""
 
+import sys
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TypeVar
-
-import rich.progress
-from rich.console import Console
 
 from builder.text import printable
 
@@ -13,15 +11,19 @@ Item = TypeVar("Item")
 
 LOG_SECONDS = 30
 
-console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
-
 
 def track(items: Sequence[Item], description: str) -> Iterable[Item]:
-    if console.is_terminal:
-        return rich.progress.track(
-            items, f"{description:<28}", console=console, refresh_per_second=2, update_period=0.5
-        )
-    return _logged(items, description)
+    if not sys.stderr.isatty():
+        return _logged(items, description)
+    import rich.console  # here, as `bench latency` loads models where only the SDK's libraries are installed
+    import rich.progress
+
+    console = rich.console.Console(stderr=True)
+    return rich.progress.track(items, f"{description:<28}", console=console, refresh_per_second=2, update_period=0.5)
+
+
+def note(text: str) -> None:
+    print("\n".join(map(printable, text.split("\n"))), file=sys.stderr, flush=True)
 
 
 def _logged(items: Sequence[Item], description: str) -> Iterator[Item]:
@@ -33,7 +35,3 @@ def _logged(items: Sequence[Item], description: str) -> Iterator[Item]:
             last, left = now, (now - start) * (len(items) / done - 1)
             note(f"{description}: {done / len(items):.0%}, about {left / 60:.1f} min left")
     note(f"{description}: done in {time.monotonic() - start:.0f} s")
-
-
-def note(text: str) -> None:
-    console.print("\n".join(map(printable, text.split("\n"))))

@@ -89,8 +89,7 @@ def _share_examples(ledgers: Ledgers) -> None:
 
 
 def _count(ledgers: Ledgers, headline: dict[str, Ledger], beyond: Ledger, findings: Findings) -> None:
-    strongest = max(reversed(ledgers.values()), key=lambda by_budget: len(by_budget[0].arena))
-    findings.evasion[UNGUARDED] = [share_of(ledger.fooled) for ledger in strongest]
+    findings.evasion[UNGUARDED] = [share_of(ledger.fooled) for ledger in ledgers["classifier"]]
     for name, by_budget in ledgers.items():
         findings.evasion[name] = [share_of(ledger.evaded) for ledger in by_budget]
         findings.wins_by_attack[name] = headline[name].wins

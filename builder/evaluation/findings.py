@@ -72,8 +72,12 @@ class Findings:
             f"Accuracy: {self.accuracy}; of what passes: {self.accuracy_of_passed}",
             f"The attacker wins, at {255 * self.headline_budget:.3g}/255:",
         ]
-        lines += [f"  {title:<40} {self.headline(name).counted}" for name, title in TITLES.items()]
-        lines.append("Caught, of attacks beyond that budget:")
+        lines += [
+            f"  {title:<40} {self.headline(name).counted}"
+            for name, title in TITLES.items()
+            if self.headline(name).total
+        ]
+        lines += ["Caught, of attacks beyond that budget:"] * bool(self.beyond_budget)
         lines += [f"  {name:<40} {outcome.caught.counted}" for name, outcome in self.beyond_budget.items()]
         lines += [f"{check.outcome:<8}{check.name}: {check.detail}" for check in self.checks]
         return "\n".join(lines)

@@ -15,7 +15,7 @@ from sdk.scoring import as_logits, energy
 
 def frozen_copy(model: torch.nn.Module) -> torch.nn.Module:
     """A copy in evaluation mode, so that the caller's object stays as it was."""
-    model = getattr(model, "_orig_mod", model)  # inside torch.compile
+    model = dict(model.named_children()).get("_orig_mod", model)  # inside torch.compile
     if isinstance(model, torch.nn.DataParallel | torch.nn.parallel.DistributedDataParallel):
         return frozen_copy(model.module)
     # Tensors that a hook computed, as weight_norm's, refuse deepcopy.
