@@ -14,6 +14,8 @@ from sdk.errors import GuardError
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # it is on by default, and read at import
 import onnxruntime
 
+ON_CUDA = ("CUDAExecutionProvider", "TensorrtExecutionProvider", "NvTensorRTRTXExecutionProvider")
+
 
 class Backend:
     name = "onnx"
@@ -26,7 +28,7 @@ class Backend:
         self._threads = runtime.threads or 0
         self._guard = self._session(bundle.read(guard_onnx(runtime.precision)))
         self._detector_graph = bundle.read(DETECTOR_ONNX)
-        self.device = "cpu" if self._guard.get_providers()[0] == "CPUExecutionProvider" else f"cuda:{index or 0}"
+        self.device = f"cuda:{index or 0}" if self._guard.get_providers()[0] in ON_CUDA else "cpu"
 
     def run(self, images: np.ndarray, logits: np.ndarray | None) -> Sequence[np.ndarray]:
         if logits is None:

@@ -36,31 +36,25 @@ def unprofiled() -> contextlib.AbstractContextManager[Any]:
     return torch.jit.optimized_execution(False) if is_installed("torchscript") else contextlib.nullcontext()
 
 
+def _freeze(module: Any) -> Any:
+    with using_jit(), torch.jit.optimized_execution(True):  # without it, freezing leaves calls that cannot run
+        return torch.jit.freeze(module)
+
+
 class _OptimisedForCpu:
-    """The optimised graph lacks some forms of operators, such as VGG's pooling, and fails only once it runs.
+    """The optimised graph lacks some forms of operators, such as VGG's pooling. The first probe shows it."""
 
-    The first run is a probe's. The plain graph is then loaded afresh, as a module cannot safely be frozen twice.
-    """
-
-    def __init__(self, classifier: Any, bundle: Bundle) -> None:
-        self._bundle, self._has_run = bundle, False
-        self._graph = torch.jit.optimize_for_inference(torch.jit.freeze(classifier))
+    def __init__(self, classifier: Any) -> None:
+        with using_jit():
+            self._plain, self._graph = classifier, torch.jit.optimize_for_inference(_freeze(classifier))
 
     def __call__(self, images: Tensor) -> Tensor:
-        if not self._has_run:
-            self._has_run = True
+        if self._plain is not None:
+            plain, self._plain = self._plain, None
             with contextlib.suppress(RuntimeError):
                 return self._graph(images)
-            with using_jit():
-                self._graph = torch.jit.freeze(load_parts(self._bundle, "cpu").classifier)
+            self._graph = _freeze(plain)
         return self._graph(images)
-
-
-def _frozen(parts: Parts, bundle: Bundle, for_cpu: bool) -> Parts:
-    with using_jit():
-        twin, fusion = torch.jit.freeze(parts.twin), torch.jit.freeze(parts.fusion)
-        classifier = _OptimisedForCpu(parts.classifier, bundle) if for_cpu else torch.jit.freeze(parts.classifier)
-    return Parts(classifier, twin, fusion)
 
 
 class Backend:
@@ -68,7 +62,7 @@ class Backend:
         self.name = "torchscript" if runs_torchscript(bundle) and runtime.backend != "torch" else "torch"
         self._device = resolve_device(runtime.device)
         self.device = str(self._device)
-        if runtime.threads is not None and runtime.threads != torch.get_num_threads():
+        if self._device.type == "cpu" and runtime.threads not in (None, torch.get_num_threads()):
             raise GuardError("torch has one thread count for the whole process. Set it with torch.set_num_threads.")
         if runtime.cuda_graphs and self._device.type != "cuda":
             raise GuardError("cuda_graphs=True needs a CUDA device.")
@@ -76,7 +70,8 @@ class Backend:
         self._parts, self._graphs = load_parts(bundle, self._device), None
         self._parts.classifier.to(self._dtype)
         if runs_torchscript(bundle):
-            self._parts = _frozen(self._parts, bundle, self._device.type == "cpu" and runtime.precision == "fp32")
+            prepare = _OptimisedForCpu if (self._device.type, runtime.precision) == ("cpu", "fp32") else _freeze
+            self._parts = Parts(prepare(self._parts.classifier), _freeze(self._parts.twin), _freeze(self._parts.fusion))
         if runtime.cuda_graphs:
             with inference(self._device), unprofiled():
                 shape = bundle.manifest.input.shape

@@ -48,7 +48,8 @@ def test_the_evaluation_passes_its_own_checks(evaluated):
 
 def test_the_referee_enforces_the_budget_and_the_mask(guard, splits):
     images, labels = splits["test"][0][:20] / 255, splits["test"][1][:20]
-    others, mask = images.roll(1, 0), torch.rand_like(images) < 0.9
+    others, mask = images.roll(1, 0), torch.ones_like(images, dtype=torch.bool)
+    mask[::2, :, 6:9] = False
     tight, loose = (Ledger(Arena(guard, images, Goal(labels, mask=mask)), eps) for eps in (1 / 255, 1.0))
     tight.offer("another image", others)
     assert loose.offer("another image", others) > 0
