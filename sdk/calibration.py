@@ -24,6 +24,12 @@ class Calibration:
         self.scores = np.sort(np.asarray(scores, np.float32))
         self.correct = None if correct is None else np.sort(np.asarray(correct, np.float32))
         self.counted = self.scores if of == "all" or self.correct is None else self.correct
+        if len(self.counted) < images_needed(rate) <= len(self.scores):
+            raise GuardError(
+                f"A false-alarm rate of {rate:g} takes at least {images_needed(rate)} calibration images that the "
+                f"classifier gets right, and there are {len(self.counted)} among {len(self.scores)}. Check the labels, "
+                "add images, or count false alarms of all images."
+            )
         self.threshold = threshold(self.counted, rate)
 
     @property

@@ -15,7 +15,7 @@ from sdk.contract import Contract
 from sdk.errors import GuardError
 from sdk.outputs import given_logits
 from sdk.scoring import energy
-from sdk.verdict import NO_LABEL, Verdict
+from sdk.verdict import NO_LABEL, TESTS, Verdict
 
 
 class Guard:
@@ -132,7 +132,8 @@ class Guard:
             logits, twin_logits, score, *tests = self._backend.run(images, given)
         else:
             logits = twin_logits = images.reshape(0, len(self.classes))
-            score, tests = logits[:, 0], []
+            has_tests = self.bundle is not None and self.bundle.manifest.format_version > 1
+            score, tests = logits[:, 0], [images.reshape(0, len(TESTS) * has_tests)]
         if finite_input is None:
             finite_input = namespace(score).ones_like(score, dtype=bool)
         return [logits, twin_logits, score, finite_input, tests[0] if tests else logits[:, :0]]

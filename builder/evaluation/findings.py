@@ -61,9 +61,11 @@ class Findings:
         return self.evasion[attacker][self.budgets.index(self.headline_budget)]
 
     @property
-    def promised(self) -> Share:
-        """The share that the promise is about."""
-        return self.right_answers_lost if self.false_alarms_of == "correct" else self.false_alarms
+    def promised(self) -> Share | None:
+        """The share that the promise is about. Without labels, wrong answers cannot be told from right ones."""
+        if self.false_alarms_of == "all":
+            return self.false_alarms
+        return None if self.model_labelled else self.right_answers_lost
 
     def __str__(self) -> str:
         lines = [

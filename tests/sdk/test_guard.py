@@ -79,6 +79,7 @@ def test_one_image_and_no_images(any_guard, pixels):
     for empty in (pixels[:0], torch.empty(0, 1, 16, 16), []):
         verdict = any_guard.check(empty)
         assert (len(verdict), tuple(verdict.logits.shape), verdict.reason) == (0, (0, 10), [])
+        assert tuple(verdict.tests.shape) == (0, 3)
 
 
 def test_tensors_give_tensors_and_arrays_give_arrays(any_guard, pixels):
