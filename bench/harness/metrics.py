@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from sklearn.metrics import roc_auc_score
 
-from builder.statistics import share_of
+from builder.statistics import share, share_of
 
 RESAMPLES = 200
 RATES = (5, 1)  # percent of false alarms
@@ -78,7 +78,11 @@ def _interval(cells: list[tuple[np.ndarray, ...]]) -> list[float]:
             counted, drawn = benign.repeat(times[benign_sources] * right), attacks.repeat(times[attack_sources])
             means += [caught(counted, drawn, 0.05).mean()] if len(counted) and len(drawn) else []
         draws += [np.mean(means)] if means else []
-    return np.quantile(draws, [0.025, 0.975]).tolist()
+    low, high = np.quantile(draws, [0.025, 0.975]).tolist()
+    if low == 1:  # no draw can show a miss that the sample lacks
+        images = len(np.unique(np.concatenate([cell[4] for cell in cells])))
+        low = share(images, images).low
+    return [low, high]
 
 
 def _auroc_interval(benign: np.ndarray, attacks: np.ndarray) -> list[float]:

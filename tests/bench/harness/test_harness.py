@@ -31,3 +31,8 @@ def test_examples_of_one_image_do_not_narrow_the_interval():
         return np.ptp(metrics.measure({str(n): (*scores, sources(n)) for n in range(16)})["caught_5_interval"])
 
     assert width(lambda _: np.arange(20)) > 2.5 * width(lambda cell: 20 * cell + np.arange(20))
+
+
+def test_catching_everything_is_no_certainty():
+    low, high = metrics.measure({"cell": (np.arange(100.0), np.full(20, 200.0))})["caught_5_interval"]
+    assert (low, high) == pytest.approx((0.839, 1), abs=1e-3)
