@@ -16,7 +16,6 @@ from builder.images import image_set, labels, splits
 from builder.images.sources import Source, open_source
 from builder.judging import Judged, judge
 from builder.progress import note
-from builder.statistics import share
 from builder.summary import Summary
 from sdk import calibration
 from sdk.bundle import SIGNATURE, Bundle
@@ -24,8 +23,7 @@ from sdk.errors import GuardError
 from sdk.manifest import Manifest
 
 LOST_ATTACKS = 0.1  # of those that the bundle catches: a new threshold that passes more must be asked for
-FEWEST_ATTACKS = 20  # to judge that by; without them, by how many of the new images the bundle flags
-FLAGGED_TIMES = 2  # what it may flag of clean images
+LARGEST_RISE = 3.0  # or one that passes what is twenty times rarer among clean images, as subtler attacks would be
 OVERRIDE = "If that is what you want, pass --allow-weaker."
 
 
@@ -132,16 +130,12 @@ def _refuse_blinding(old: Manifest, new: Manifest, clean: Judged, asked_of: str 
     before = old.calibration_for("fp32", new.false_alarm_rate if can_keep else None, of)
     after = new.calibration_for("fp32").threshold
     caught, still = (sum(count for count, _ in old.caught(cut).values()) for cut in (before.threshold, after))
-    flagged = clean.score > before.threshold
-    if caught >= FEWEST_ATTACKS:
-        is_blind, lost = caught - still > LOST_ATTACKS * caught, f"{caught - still} of the {caught} trial attacks"
-    else:
-        is_blind = share(flagged.sum(), len(flagged)).low > FLAGGED_TIMES * before.flag_rate
-        lost = f"{(flagged & (clean.score <= after)).sum()} of these {len(flagged)} images"
-    if is_blind and after > before.threshold:
+    if caught - still > max(LOST_ATTACKS * caught, 1) or after > before.threshold + LARGEST_RISE:
+        passed = int(((clean.score > before.threshold) & (clean.score <= after)).sum())
+        trial = f" and {caught - still} of the {caught} trial attacks" * bool(caught)
         hint = "; without labels, the classifier's wrong answers raise it too" * (new.false_alarms_of != of)
         raise GuardError(
-            f"The threshold would rise from {before.threshold:.3g} to {after:.3g}, and let through {lost} that are "
-            f"flagged now. The images may hold attacks, or be so unlike the training images that it is better to pack "
-            f"again{hint}. {OVERRIDE}"
+            f"The threshold would rise from {before.threshold:.3g} to {after:.3g}, and let through {passed} of these "
+            f"images{trial} that are flagged now. The images may hold attacks, or be so unlike the training images "
+            f"that it is better to pack again{hint}. {OVERRIDE}"
         )

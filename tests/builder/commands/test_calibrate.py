@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -47,7 +49,9 @@ def test_attacks_or_missing_classes_do_not_blind_the_guard(bundle, model, splits
         0
     ]
     mixed = torch.cat([images[80:], (hostile * 255).round().byte()])
-    with pytest.raises(GuardError, match=r"let through \d+ of the \d+ trial attacks.*--allow-weaker"):
+    with pytest.raises(
+        GuardError, match=r"let through \d+ of these images and \d+ of the \d+ trial attacks.*--allow-weaker"
+    ):
         builder.calibrate(bundle, holdout=mixed, out=tmp_path / "new")
     with pytest.raises(GuardError, match="of its 10 classes"):
         builder.calibrate(bundle, holdout=images[labels < 3], out=tmp_path / "new")
@@ -71,3 +75,11 @@ def test_only_a_verified_bundle_is_signed(bundle_copy, splits, tmp_path):
     (reseal(signed, false_alarm_rate=0.02) / "manifest.sig").write_bytes(signature)
     with pytest.raises(GuardError, match="signature"):
         calibrate(signed, "forged", trust_unsigned=True)
+
+
+def test_a_steep_rise_is_refused_even_if_the_trial_attacks_stay_caught(bundle_copy, guard, splits, tmp_path):
+    reseal(bundle_copy, about=replace(guard.bundle.manifest.about, attack_scores={"DeepFool": [1e4] * 50}))
+    images = splits["test"][0].clone()
+    images[:60] = torch.randint(256, images[:60].shape, generator=torch.Generator().manual_seed(0))
+    with pytest.raises(GuardError, match="0 of the 50 trial attacks"):
+        builder.calibrate(bundle_copy, holdout=images, out=tmp_path / "new")
