@@ -3,69 +3,20 @@
 torch's `weights_only` loader does the reading. Each class or function that it would refuse gets an inert stand-in.
 """
 
-import pickle
 import zipfile
-from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import safetensors.torch
 import torch
 from torch import Tensor
 
+from builder.subject.old_checkpoints import read_old_format
+from builder.subject.stand_ins import StandIn, Survey
 from sdk.errors import GuardError
 
-LEGACY_PICKLES = 4  # torch's format before 1.6: three pickles of header, then the content
 MODULE_PARTS = ("_modules", "_parameters", "_buffers")  # how a pickled module nests its state dict
-# torch.save writes Python 2's names, and torch.load looks up today's.
-MODERN_NAMES = {"__builtin__": "builtins", "copy_reg": "copyreg", "xrange": "range", "long": "int", "unicode": "str"}
-
-
-class _Object:
-    """Keeps an object's state, and nothing of its behaviour."""
-
-    state: Any = None
-
-    def __init__(self, *_: Any) -> None: ...
-
-    def __setstate__(self, state: Any) -> None:
-        self.state = state
-
-
-class _Dict:
-    """torch puts items only into its own containers, so this and `_List` hand it one."""
-
-    def __new__(cls, *_: Any) -> Any:
-        return OrderedDict()
-
-
-class _List:
-    def __new__(cls, *_: Any) -> Any:
-        return []
-
-
-class _Survey(pickle.Unpickler):
-    """A dry run that imports nothing. It learns the names in a pickle, and which stand-in each one needs."""
-
-    def __init__(self, file: IO[bytes], stand_ins: dict[str, Any]) -> None:
-        super().__init__(file, encoding="latin1")
-        self.stand_ins = stand_ins
-
-    def persistent_load(self, _: Any) -> None: ...
-
-    def find_class(self, module: str, name: str) -> type:
-        full_name, stand_ins = f"{MODERN_NAMES.get(module, module)}.{MODERN_NAMES.get(name, name)}", self.stand_ins
-        stand_ins.setdefault(full_name, _Object)
-
-        class Probe(_Object):
-            def __setitem__(self, *_: Any) -> None:
-                stand_ins[full_name] = _Dict
-
-            def append(self, _: Any) -> None:
-                stand_ins[full_name] = _List
-
-        return Probe
 
 
 def read_tensors(path: Path) -> dict[str, Tensor]:
@@ -73,6 +24,9 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
     try:
         if path.suffix == ".safetensors":
             return safetensors.torch.load_file(path)
+        with path.open("rb") as file:
+            if file.read(2) != b"PK":
+                return dict(_flattened(read_old_format(path)))
         with torch.serialization.safe_globals([(stand_in, name) for name, stand_in in _stand_ins(path).items()]):
             return dict(_flattened(torch.load(path, map_location="cpu", weights_only=True)))
     except FileNotFoundError:
@@ -87,14 +41,9 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
 def _stand_ins(path: Path) -> dict[str, Any]:
     """For every name in the file. torch looks here only for those that it does not allow itself."""
     found: dict[str, Any] = {}
-    if zipfile.is_zipfile(path):
-        with zipfile.ZipFile(path) as archive:
-            content = next(name for name in archive.namelist() if name.endswith("/data.pkl"))
-            _Survey(archive.open(content), found).load()
-    else:
-        with path.open("rb") as file:
-            for _ in range(LEGACY_PICKLES):
-                _Survey(file, found).load()
+    with zipfile.ZipFile(path) as archive:
+        content = next(name for name in archive.namelist() if name.endswith("/data.pkl"))
+        Survey(archive.open(content), found).load()
     return found
 
 
@@ -104,7 +53,7 @@ def _flattened(content: Any) -> Iterator[tuple[str, Tensor]]:
     opened = set()
     while pending:
         names, value = pending.pop()
-        value = value.state if isinstance(value, _Object) else value
+        value = value.state if isinstance(value, StandIn) else value
         if isinstance(value, Tensor):
             yield ".".join(name for name in names if name not in MODULE_PARTS), value
         elif isinstance(value, Mapping | list | tuple) and id(value) not in opened:

@@ -15,6 +15,7 @@ from torch import nn
 
 from builder.subject.checkpoints import load_weights
 from builder.subject.models import load_model
+from builder.subject.unpickling import read_tensors
 from sdk import GuardError
 
 
@@ -138,3 +139,17 @@ def test_densenets_early_names(tmp_path):
     load_weights(loaded, tmp_path / "w.pth")
     assert early.keys() != loaded.state_dict().keys()
     assert all(map(torch.equal, original.parameters(), loaded.parameters()))
+
+
+def test_the_old_format_gives_what_the_new_one_gives_and_runs_no_code(tmp_path):
+    shared = torch.arange(24.0).view(4, 6)
+    content = {"whole": shared, "view": shared.T[1:, ::2], "half": shared.half(), "count": torch.tensor(3)}
+    content |= {"none": torch.zeros(0), "layer": torch.nn.Linear(2, 3), "trap": Touch(tmp_path / "ran")}
+    torch.save(content, tmp_path / "new.pth")
+    torch.save(content, tmp_path / "old.pth", _use_new_zipfile_serialization=False)
+    new, old = read_tensors(tmp_path / "new.pth"), read_tensors(tmp_path / "old.pth")
+    assert len(old) == 7 and all(torch.equal(value, old[name]) for name, value in new.items())
+    assert not (tmp_path / "ran").exists()
+    (tmp_path / "old.pth").write_bytes((tmp_path / "old.pth").read_bytes()[:-2])
+    with pytest.raises(GuardError, match="damaged"):
+        read_tensors(tmp_path / "old.pth")
