@@ -5,6 +5,7 @@ from dataclasses import replace
 from unittest.mock import Mock
 
 import pytest
+import torch
 from hypothesis import HealthCheck, settings
 from PIL import Image
 from torch import nn
@@ -18,6 +19,7 @@ from builder.options import Effort
 from sdk import Guard, GuardError, backends
 from sdk.manifest import Manifest
 
+torch.set_num_threads(1)  # the tests run in two processes, on tensors too small to share out
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=30, suppress_health_check=list(HealthCheck)
 )
