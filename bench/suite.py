@@ -1,4 +1,4 @@
-"""A pytest-benchmark suite over each Python interface, for any bundle:  BUNDLE=bundle/ pytest -n 0 bench/suite.py"""
+"""A pytest-benchmark suite over each Python interface, for any bundle:  BUNDLE=bundle/ pytest bench/suite.py"""
 
 import os
 from functools import partial
