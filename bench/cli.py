@@ -7,11 +7,32 @@ from pathlib import Path
 
 from builder.cli import run, words
 
-NETWORKS = ("mstar-resnet34", "mstar-densenet121", "mstar-vgg16", "cifar10-resnet56", "cifar10-resnet18")
-PARTS = ("guard", "baselines", "fed", "lambda", "sizes", "others", "unfamiliar", "unseen", "ablation", "twin-paper")
+NETWORKS: tuple[str, ...] = (
+    "mstar-resnet34",
+    "mstar-densenet121",
+    "mstar-vgg16",
+    "cifar10-resnet56",
+    "cifar10-resnet18",
+)
+NETWORKS += ("flowers-resnet18", "imagenet-resnet50")
+PARTS = (
+    "guard",
+    "baselines",
+    "fed",
+    "lambda",
+    "sizes",
+    "others",
+    "sources",
+    "precision",
+    "unfamiliar",
+    "unseen",
+    "ablation",
+    "twin-paper",
+)
 HOMES = {
     "detection": "bench.detection.run",
     "latency": "bench.speed.latency",
+    "gpu": "bench.speed.gpu",
     "monitoring": "bench.detection.monitoring",
 }
 
@@ -32,6 +53,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     add("--fed-per-cell", action="store_true", help="one FED for each attack and region, not each attack")
     add("--ablation-share", type=float, default=1, help="of the default training, for retrained twins, or 0")
     add("--unrelated", type=Path, nargs="*", default=[], help="images of other things, for the part `unfamiliar`")
+    add("--bundle", type=Path, help="measure this bundle of the same classifier, in place of a default pack")
     add("--key-file", type=Path, help="default: a random key, kept in the cache")
     add("--cache", type=Path, default=Path(".cache"))
     add("--out", type=Path, default=Path(".cache/results"))
@@ -39,6 +61,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
     add = commands.add_parser("latency", help="Time a bundle on this machine, beside the bare model.").add_argument
     add("bundle", type=Path)
+    add("--data", type=Path, help="real images, as a folder or an .npz; noise would send every image through fp32")
     add("--batches", type=lambda text: [int(size) for size in words(text)], default=[1, 32])
     add("--device", default="cpu", help="cpu or cuda")
     add("--backends", type=words, help="default: all that are installed")
@@ -46,7 +69,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
     add("--weights", type=Path)
     add("--peers", action="store_true", help="also time pytorch-ood and ART; needs --model")
     add("--seconds", type=float, default=2, help="spent on each row")
-    add("--out", type=Path, help="a folder for latency.json and latency.svg")
+    add("--out", type=Path, help="a folder for latency.json, .md and .svg")
+
+    add = commands.add_parser("gpu", help="The CUDA tests, a pack and the latency table, offline.").add_argument
+    add("--bundle", type=Path, help="time this one, where the builder cannot be installed")
+    add("--data", type=Path, help="real images for --bundle")
+    add("--device", default="cuda")
+    add("--out", type=Path, default=Path(".cache/gpu"))
 
     add = commands.add_parser("monitoring", help="The monitor on clean and then on shifted images.").add_argument
     add("bundle", type=Path)

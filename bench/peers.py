@@ -17,6 +17,7 @@ ART_EPOCHS = 10
 
 def pytorch_ood(features: Tensor, labels: Tensor) -> dict[str, Callable[[Tensor, Tensor], Tensor]]:
     """Fitted on last-layer features of training images. Each scorer takes logits and those features."""
+    labels = labels.unique(return_inverse=True)[1]  # it wants an image of every class
     distance, neighbours = Mahalanobis(None).fit_features(features, labels), KNN(None).fit_features(features, labels)
     return {
         "pytorch-ood energy": lambda logits, _: EnergyBased.score(logits),

@@ -1,12 +1,13 @@
 """A guard's view of a set of images."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 
 import numpy as np
 
 from sdk import Guard, Verdict
 from sdk.arrays import Array, to_numpy
+from sdk.bands import top_margin
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,11 @@ class Judged:
     score: np.ndarray
     energy: np.ndarray
     tests: np.ndarray
+    margin: np.ndarray  # of the top logit over the next
+
+    @classmethod
+    def joined(cls, parts: Iterable["Judged"]) -> "Judged":
+        return cls(*map(np.concatenate, zip(*(vars(part).values() for part in parts), strict=True)))
 
 
 def check_unit(guard: Guard, images: Array, logits: Array | None = None) -> Verdict:
@@ -28,6 +34,7 @@ def check_unit(guard: Guard, images: Array, logits: Array | None = None) -> Verd
 def judge(guard: Guard, batches: Iterable[Array]) -> Judged:
     """On one or more such batches."""
     verdicts = (check_unit(guard, batch) for batch in batches)
-    names = [field.name for field in fields(Judged)]
-    rows = [[to_numpy(getattr(verdict, name)) for name in names] for verdict in verdicts]
-    return Judged(*map(np.concatenate, zip(*rows, strict=True)))
+    rows = (
+        (seen.label, seen.flagged, seen.score, seen.energy, seen.tests, top_margin(seen.logits)) for seen in verdicts
+    )
+    return Judged.joined(Judged(*map(to_numpy, row)) for row in rows)

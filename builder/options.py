@@ -9,12 +9,14 @@ from typing import Any
 import numpy as np
 
 from sdk.calibration import COUNTED, images_needed
+from sdk.contract import Contract
 from sdk.errors import GuardError
 
 FAMILIES = ("dense", "minimal", "sparse", "patch")
 TRANSFORMS = ("shuffle", "flip", "ffx", "none")
 FED_CHOICES = ("twin", "classifier", "both", "none")
-PRECISIONS = ("fp16", "int8")
+PRECISIONS = ("fp16", "bf16", "int8")
+THUMBNAIL_SIDE = 96
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,7 @@ class Options:
     masks: Path | None = None
     false_alarm_rate: float = 0.05
     false_alarms_of: str | None = None  # by default "correct", where the holdout has labels
-    eps: float = 8 / 255
+    eps: float | None = None  # by default, what suits the images
     fed: str = "twin"
     max_accuracy_drop: float = 0.01
     min_accuracy: float | None = None
@@ -79,6 +81,8 @@ class Options:
         for name in ("weights", "masks", "key_file", "sign", "work_dir", "twin_from"):
             if getattr(self, name) is not None:
                 object.__setattr__(self, name, Path(getattr(self, name)))
+        if self.pretrained_twin is not None:
+            object.__setattr__(self, "pretrained_twin", str(self.pretrained_twin))
         for name, repeat in (("size", 2), ("mean", 1), ("std", 1)):
             if (value := getattr(self, name)) is not None:
                 values = value.tolist() if hasattr(value, "tolist") else value
@@ -90,7 +94,7 @@ class Options:
         images_needed(self.false_alarm_rate)
         if self.classes is not None and len(self.classes) < 2:
             raise GuardError("--classes needs two or more names: a list with commas, or a .txt file with one a line.")
-        if not 0 < self.eps < 1:
+        if self.eps is not None and not 0 < self.eps < 1:
             raise GuardError(f"--eps is a share of the pixel range, such as 8/255, not {self.eps:g}.")
         choices: list[tuple[str, Any, Any]] = [
             ("false-alarms-of", [self.false_alarms_of or "all"], COUNTED),
@@ -111,6 +115,8 @@ class Options:
             "key= must be a non-empty str or bytes.": has_key and not (isinstance(self.key, str | bytes) and self.key),
             "Pass either key= or --key-file.": has_key and self.key_file is not None,
             "--twin-from brings its own twin: leave out --pretrained-twin.": self.twin_from and self.pretrained_twin,
+            "--transform needs a twin trained from nothing: leave out --pretrained-twin.": self.transform != "none"
+            and self.pretrained_twin not in (None, "none"),
             "--weights-key needs --weights.": self.weights_key is not None and self.weights is None,
             "--size takes a side, or a height and a width.": self.size is not None and len(self.size) != 2,
             "--range takes LOW,HIGH.": self.range is not None and np.shape(self.range) != (2,),
@@ -123,6 +129,11 @@ class Options:
         for message, applies in faults.items():
             if applies:
                 raise GuardError(message)
+
+    def eps_for(self, contract: Contract) -> float:
+        """Unless one is given, the usual budget in the literature on such images."""
+        is_photograph = contract.channels == 3 and min(contract.height, contract.width) > THUMBNAIL_SIDE
+        return self.eps or (4 if is_photograph else 8) / 255
 
     @property
     def budget(self) -> Effort:

@@ -3,13 +3,12 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from builder.judgement import FEW_EXAMPLES, judgement, trial_counts
 from builder.statistics import share
 from builder.text import printable
 from sdk.bundle import EXPORTED, TORCHSCRIPT, guard_onnx
 from sdk.manifest import Manifest
 
-WEAK_TWIN = 0.6  # of the classifier's accuracy
-FEW_EXAMPLES = 10
 GRAPHS = {"TorchScript": TORCHSCRIPT, "torch.export": EXPORTED["classifier"], "ONNX": guard_onnx("fp32")}
 COUNTED = {"correct": "the classifier's right answers", "all": "all clean images"}
 
@@ -23,10 +22,11 @@ class Summary:
     before: Manifest | None = None  # the bundle that this one was calibrated from
 
     def __str__(self) -> str:
-        rows = [*self._contents(), *self._promise(), *self._caught()]
+        rows = [*self._contents(), *self._twin(), *self._promise(), *self._caught()]
         rows += [(f"Left out: {name}", why) for name, why in self.manifest.about.left_out.items()]
         rows += [(f"Latency, {name}", f"{milliseconds:.2f} ms") for name, milliseconds in self.latency.items()]
-        return "\n".join(printable(f"{name:<28} {value}") for name, value in rows)
+        lines = [*(f"{name:<28} {value}" for name, value in rows), "", *judgement(self.manifest)]
+        return "\n".join(map(printable, lines))
 
     def _contents(self) -> Rows:
         manifest, about, contract = self.manifest, self.manifest.about, self.manifest.input
@@ -49,14 +49,22 @@ class Summary:
             yield "Classifier accuracy", f"{about.accuracy:.1%} on the holdout"
         if about.fed_changed_labels:
             yield "Labels changed by FED", "{} of {}".format(*about.fed_changed_labels)
-        origin = f"hardened at {255 * about.twin_eps:.1f}/255"
-        if (about.twin_view or 1) < 1:
-            origin += f", on the central {about.twin_view:.0%} of each side"
+
+    def _twin(self) -> Rows:
+        about = self.manifest.about
+        hardening = f"hardened at {255 * about.twin_eps:.1f}/255"
         if about.pretrained_twin:
-            origin = f"from {about.pretrained_twin}, neither hardened nor secret"
-        elif about.twin_accuracy < WEAK_TWIN * (about.accuracy or 0):
-            origin += "; that is weak, so give it more training images or effort, or try --pretrained-twin"
-        yield "Twin", f"{about.twin_accuracy:.1%} accurate, {origin}"
+            tuning = "fine-tuned" if about.twin_is_tuned else "not fine-tuned, so not secret"
+            names, sides = about.pretrained_twin.split(","), about.twin_sides or []
+            origins = [f"from {name} at {side} pixels" for name, side in zip(names, sides, strict=False)] or names
+            yield "Twin", f"{about.twin_accuracy:.1%} accurate, {origins[0]}, {tuning}"
+            if about.hardened_accuracy is not None:
+                yield "Its second trunk", f"{about.hardened_accuracy:.1%} accurate, {origins[-1]}, {hardening}"
+        else:
+            view = f", on the central {about.twin_view:.0%} of each side" if (about.twin_view or 1) < 1 else ""
+            yield "Twin", f"{about.twin_accuracy:.1%} accurate, {hardening}{view}"
+        if about.twin_choice:
+            yield "Why this twin", about.twin_choice
 
     def _promise(self) -> Rows:
         manifest = self.manifest
@@ -67,6 +75,8 @@ class Summary:
             if self.before and variant in self.before.calibration:
                 was = f" (it was {self.before.calibration_for(variant).threshold:.3f})"
             yield f"Threshold, {variant}", f"{manifest.calibration_for(variant).threshold:.3f}{was}"
+        for variant, bands in manifest.bands.items():
+            yield f"First pass, {variant}", f"{bands.reruns:.0%} of the holdout runs again in fp32"
         found = manifest.calibration_for("fp32")
         flagged = share((found.scores > found.threshold).sum(), len(found.scores))
         yield "All images flagged", flagged.counted
@@ -77,7 +87,6 @@ class Summary:
             yield "Accuracy of what passes", share(min(lost.total - lost.count, passing), passing).counted
 
     def _caught(self) -> Rows:
-        caught = self.manifest.caught(self.manifest.calibration_for("fp32").threshold) or self.manifest.about.caught
-        for kind, (count, total) in (caught or {}).items():
+        for kind, (count, total) in trial_counts(self.manifest).items():
             text = share(count, total).counted + "; too few to judge by" * (total < FEW_EXAMPLES)
             yield f"Caught, {kind}", text if total else "no attack succeeded"

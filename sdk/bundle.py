@@ -22,7 +22,7 @@ DETECTOR_ONNX = "detector.onnx"
 
 
 def guard_onnx(precision: str) -> str:
-    return f"guard-{precision}.onnx"
+    return f"guard-{precision.replace('bf16', 'fp32')}.onnx"  # the runtime makes bf16 of fp32
 
 
 def beside(folder: Path, role: str) -> Path:

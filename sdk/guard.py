@@ -5,10 +5,12 @@ import math
 import os
 import warnings
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
-from sdk import backends, inputs, probes
+from sdk import backends, inputs, loading
 from sdk.arrays import Array, is_tensor, namespace, to_float32, to_numpy, to_tensor
+from sdk.backends.cascade import Cascade
 from sdk.bundle import Bundle
 from sdk.calibration import Calibration, p_values
 from sdk.contract import Contract
@@ -45,7 +47,7 @@ class Guard:
         path: str | os.PathLike[str],
         device: Any = "auto",
         backend: str = "auto",
-        precision: str = "fp32",
+        precision: str = "auto",
         false_alarm_rate: float | None = None,
         public_key: Any = None,
         *,
@@ -105,6 +107,16 @@ class Guard:
             columns = [to_tensor(column).to(tensor.device) for column in columns]
         return Verdict(*columns, self._class_names, self.threshold)  # type: ignore[call-arg]
 
+    @property
+    def first_pass(self) -> str | None:
+        """The low precision that `precision="auto"` runs first, if any."""
+        return self._backend.precision if isinstance(self._backend, Cascade) else None
+
+    @property
+    def reruns(self) -> tuple[int, int]:
+        """How many images were run again in fp32, and how many had a first pass."""
+        return (self._backend.reruns, self._backend.images) if isinstance(self._backend, Cascade) else (0, 0)
+
     def differentiable(self) -> Any:
         """A torch module for red teams: float N x C x H x W in [0, 1] -> (logits, twin_logits, score), in fp32."""
         if self.bundle is None:
@@ -113,15 +125,16 @@ class Guard:
             raise GuardError(f"Gradients need a torch graph, but {why}.")
         from sdk.backends.graphs import Differentiable, load_parts
 
-        return Differentiable(load_parts(self.bundle, self.device), self.bundle.manifest.format_version == 1)
+        return Differentiable(load_parts(self.bundle, self.device), self.bundle.manifest)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """A loaded guard pickles as its path and options, so each process loads and verifies its own copy."""
         return super().__reduce_ex__(protocol) if self._reload is None else (self._reload, ())
 
     def __repr__(self) -> str:
+        precision = f"{self.first_pass} then fp32" if self.first_pass else self.precision.replace("auto", "fp32")
         return (
-            f"Guard({len(self.classes)} classes, input {self.contract.shape}, {self.backend} {self.precision} on "
+            f"Guard({len(self.classes)} classes, input {self.contract.shape}, {self.backend} {precision} on "
             f"{self.device}, false alarms <= {self.false_alarm_rate:g})"
         )
 
@@ -165,23 +178,12 @@ def _load(
     manifest = bundle.manifest
     if expected is not None and manifest != expected.manifest:
         raise GuardError(f"The bundle at {bundle.folder} has changed since this guard was pickled. Load it again.")
-    backend = _first_that_works(bundle, runtime)
-    calibration = manifest.calibration_for(backends.variant(backend.name, runtime.precision), rate, false_alarms_of)
-    if why := backends.gpu_left_idle(bundle, backend, runtime):
+    exact = replace(runtime, precision="fp32") if runtime.precision == "auto" else runtime
+    backend = loading.first_that_works(bundle, exact)
+    calibration = manifest.calibration_for(backends.variant(backend.name, exact.precision), rate, false_alarms_of)
+    if why := backends.gpu_left_idle(bundle, backend, exact):
         warnings.warn(f"The guard runs on the CPU, though there is a GPU: {why}.", RuntimeWarning, stacklevel=3)
+    if runtime.precision == "auto":
+        backend = loading.behind_first_pass(bundle, backend, runtime, calibration.threshold)
     reload = functools.partial(_load, bundle.folder, runtime, rate, false_alarms_of, public_key, bundle)
     return Guard(backend, manifest.input, manifest.classes, calibration, runtime.precision, bundle, reload)
-
-
-def _first_that_works(bundle: Bundle, runtime: backends.Runtime) -> backends.Backend:
-    """A runtime that was absent at pack time may lack an operator, or fail the probes."""
-    failures = []
-    for name in backends.choose(bundle, runtime):
-        try:
-            with backends.blaming(name):
-                backend = backends.start(bundle, name, runtime)
-                probes.confirm(bundle, backend, runtime.precision)
-            return backend
-        except GuardError as error:
-            failures.append(error)
-    raise failures[0]

@@ -12,6 +12,7 @@ import numpy as np
 from sdk.arrays import Array, is_tensor, namespace, to_numpy
 from sdk.contract import Contract, is_complex, pixel_kind
 from sdk.errors import GuardError
+from sdk.prefetch import read_ahead
 
 CPU_CHUNK_VALUES = 2**18  # activations stay in cache
 GPU_CHUNK_VALUES = 2**23
@@ -24,15 +25,15 @@ def chunk_size(contract: Contract, device: str) -> int:
 
 
 def chunks(images: Any, contract: Contract, size: int, channels_last: bool | None) -> Iterator[Array]:
-    """At least one chunk, each of at most `size` images of one pixel type. Files are read as they are reached."""
+    """At least one chunk, each of at most `size` images of one pixel type. Files are read a chunk ahead."""
     if _is_array(images):
         batch = contract.as_batch(images, channels_last)
         for start in range(0, max(len(batch), 1), size):
             yield _real(batch[start : start + size], contract)
         return
     pending: list[Array] = []
-    for item in images if isinstance(images, list | tuple) else [images]:
-        image = _one_image(item, contract, channels_last)
+    items = images if isinstance(images, list | tuple) else [images]
+    for image in read_ahead(lambda item: _one_image(item, contract, channels_last), items, size):
         if pending and (len(pending) == size or not _stackable(pending[0], image)):
             yield namespace(pending[0]).stack(pending)
             pending = []

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from sdk.bands import Bands
 from sdk.calibration import Calibration
 from sdk.contract import Contract
 from sdk.errors import GuardError
@@ -33,7 +34,11 @@ class About:
     twin_eps: float  # the budget that hardening reached
     twin_accuracy: float
     twin_view: float | None = None  # the share of each side that its trunk sees
-    pretrained_twin: str | None = None
+    twin_choice: str | None = None  # why it is pretrained, or is not
+    pretrained_twin: str | None = None  # the accurate trunk's architecture, and after a comma the hardened one's
+    twin_sides: list[int] | None = None  # the pixels a side that each of those sees
+    twin_is_tuned: bool | None = None
+    hardened_accuracy: float | None = None  # of the second trunk
     fed_changed_labels: list[int] | None = None  # so many, of so many
     accuracy: float | None = None
     caught: dict[str, list[int]] | None = None  # in format 1, by attack: so many, of so many
@@ -51,6 +56,7 @@ class Manifest:
     false_alarms_of: str = "all"
     calibration: dict[str, list[float]] = field(default_factory=dict)  # sorted scores of clean images, by variant
     calibration_correct: dict[str, list[float]] = field(default_factory=dict)  # of those that were labelled right
+    bands: dict[str, Bands] = field(default_factory=dict)  # of the variants that may serve as a first pass
     files: dict[str, dict[str, Any]] = field(default_factory=dict)  # name -> {"sha256", "bytes"}
     format_version: int = FORMAT_VERSION
 
@@ -69,7 +75,7 @@ class Manifest:
         content = asdict(self) | {"input": self.input.to_manifest(self.format_version)}
         content["about"] = {name: value for name, value in content["about"].items() if value is not None}
         if self.format_version == 1:
-            del content["false_alarms_of"], content["calibration_correct"]
+            del content["false_alarms_of"], content["calibration_correct"], content["bands"]
         content = json.loads(json.dumps(content, allow_nan=False))
         return json.dumps({**content, "checksum": _checksum(content)}, indent=1).encode()
 
@@ -89,6 +95,7 @@ class Manifest:
                 "input": Contract.from_manifest(content["input"], version),
                 "classes": tuple(content["classes"]),
                 "about": About(**content["about"]),
+                "bands": {variant: Bands(**bands) for variant, bands in content.get("bands", {}).items()},
             }
             manifest = cls(**content | typed)
             manifest._validate()

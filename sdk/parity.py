@@ -9,6 +9,7 @@ TOLERANCE = {
     "export": 2e-3,  # fp32 on one CPU: only the order of the sums differs
     "fp32": 0.02,  # on any device: a GPU's TF32 has ten bits of mantissa
     "fp16": 0.05,
+    "bf16": 0.1,
     "int8": 0.15,  # one activation that rounds the other way moves all after it
 }
 

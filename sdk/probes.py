@@ -10,6 +10,7 @@ from sdk.bundle import PROBES, Bundle
 from sdk.errors import GuardError
 
 OUTPUTS = ("logits", "twin_logits", "score", "tests")  # format 1 has the first three
+BAND_SHARE = 0.25  # of the margin's band: logits further off come from other arithmetic than the band was made for
 
 
 def probe_outputs(backend: Backend, images: np.ndarray) -> dict[str, np.ndarray]:
@@ -21,8 +22,13 @@ def probe_outputs(backend: Backend, images: np.ndarray) -> dict[str, np.ndarray]
 
 def confirm(bundle: Bundle, backend: Backend, precision: str) -> None:
     stored = safetensors.numpy.load(bundle.read(PROBES))
+    own = variant(backend.name, precision)
     for name, found in probe_outputs(backend, stored["images"]).items():
-        if gap := parity.excess(found, stored[f"{variant(backend.name, precision)}.{name}"], precision):
+        expected, bands = stored[f"{own}.{name}"], bundle.manifest.bands.get(own)
+        gap = parity.excess(found, expected, precision)
+        if name == "logits" and bands and not gap and np.abs(found - expected).max() > BAND_SHARE * bands.margin:
+            gap = float(np.abs(found - expected).max() / np.abs(expected).max())
+        if gap:
             raise GuardError(
                 f"The {backend.name} backend on {backend.device} does not reproduce the {precision} {name} stored in "
                 f"{PROBES} (off by {gap:.1%}), so the calibration would not hold. Use another backend or precision, "

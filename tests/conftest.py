@@ -2,7 +2,7 @@ import contextlib
 import io
 import shutil
 from dataclasses import replace
-from unittest.mock import Mock
+from unittest.mock import Mock, patch
 
 import pytest
 import torch
@@ -11,7 +11,7 @@ from PIL import Image
 from torch import nn
 
 import builder
-from builder.bundling import export, onnx_graphs
+from builder.bundling import assemble, export, onnx_graphs
 from builder.bundling.seal import open_unsealed
 from builder.cli import main
 from builder.commands import demo
@@ -53,7 +53,8 @@ def pixels(splits):
 def bundle(model, splits, tmp_path_factory):
     out = tmp_path_factory.mktemp("packed") / "bundle"
     data = {name: splits[name] for name in ("train", "holdout")}
-    builder.pack(model, **data, out=out, eps=demo.EPS, effort=SMALL, key=KEY, size=16, fit="crop", device="cpu")
+    with patch.object(assemble, "FEWEST_MACS", 0):  # so that even this classifier gets a first pass
+        builder.pack(model, **data, out=out, eps=demo.EPS, effort=SMALL, key=KEY, size=16, fit="crop", device="cpu")
     return out
 
 
@@ -72,12 +73,12 @@ def exported_bundle(bundle, tmp_path_factory):
 
 @pytest.fixture(scope="session", params=BACKENDS)
 def any_guard(bundle, exported_bundle, request):
-    return Guard.load(exported_bundle if request.param == "torch" else bundle, "cpu", request.param)
+    return Guard.load(exported_bundle if request.param == "torch" else bundle, "cpu", request.param, "fp32")
 
 
 @pytest.fixture(scope="session")
 def guard(bundle):
-    return Guard.load(bundle, "cpu", "onnx")
+    return Guard.load(bundle, "cpu", "onnx", "fp32")
 
 
 @pytest.fixture
@@ -99,6 +100,7 @@ def tiny_pack(model, splits, tmp_path, one_graph):
             one_graph()
         holdout = tuple(part[:120] for part in splits["holdout"])
         defaults = {"holdout": holdout, "effort": TINY, "precisions": (), "key": KEY, "device": "cpu"}
+        defaults |= {} if "twin_from" in options else {"pretrained_twin": "none"}
         return builder.pack(network, out=out, **defaults | options), out
 
     return pack

@@ -1,4 +1,7 @@
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -25,9 +28,15 @@ def test_buckets_pad_split_and_never_share_their_buffers(sizes):
     assert all(torch.equal(result, 2 * batch) for (result,), batch in zip(results, batches, strict=True))
 
 
+def test_models_and_graphs_move_whole_to_a_second_device(tmp_path):
+    command = [sys.executable, "-c", "import runpy; runpy.run_path('tests/second_device.py', run_name='__main__')"]
+    done = subprocess.run([*command, tmp_path], capture_output=True, text=True, cwd=Path(__file__).parents[1])
+    assert done.stdout.endswith("graphs ran\n"), done.stderr
+
+
 @needs_cuda
 @pytest.mark.parametrize("graphs", [False, True])
-@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+@pytest.mark.parametrize("precision", ["auto", "fp32", "fp16"])
 def test_cuda_agrees_with_the_cpu(bundle, guard, pixels, precision, graphs):
     on_gpu, expected = Guard.load(bundle, precision=precision, cuda_graphs=graphs), guard.check(pixels)
     assert on_gpu.device.startswith("cuda")
@@ -40,7 +49,7 @@ def test_cuda_agrees_with_the_cpu(bundle, guard, pixels, precision, graphs):
 
 @needs_cuda
 def test_graphs_under_threads_and_beside_other_cuda_work(bundle, pixels):
-    on_gpu = Guard.load(bundle, cuda_graphs=True)
+    on_gpu = Guard.load(bundle, precision="fp32", cuda_graphs=True)
     expected = on_gpu.check(pixels).score
 
     def work(start):
@@ -55,7 +64,7 @@ def test_graphs_under_threads_and_beside_other_cuda_work(bundle, pixels):
 
 @needs_cuda
 def test_a_uint8_cuda_tensor_needs_no_host_sync(bundle, pixels):
-    on_gpu, images = Guard.load(bundle, cuda_graphs=True), torch.from_numpy(pixels[:4]).cuda()
+    on_gpu, images = Guard.load(bundle, precision="fp32", cuda_graphs=True), torch.from_numpy(pixels[:4]).cuda()
     torch.cuda.set_sync_debug_mode("error")
     try:
         verdict = on_gpu.check(images)

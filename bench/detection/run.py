@@ -5,13 +5,15 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from bench.detection import comparison, plots, tables, unfamiliar, variations
+from bench.detection import comparison, plots, precision, sources, tables, unfamiliar, variations
 from bench.harness.cells import other_cells, paper_cells, size_cells
 from bench.harness.experiment import Experiment
 from bench.machine import describe_machine
 from bench.papers import fed, keyed_twin
 from sdk import GuardError
 from sdk.backends.torch import resolve_device
+
+PHOTOGRAPH_PARTS = ("guard", "baselines", "others", "sources", "precision", "unfamiliar")
 
 
 def detection(
@@ -26,6 +28,7 @@ def detection(
     fed_per_cell: bool,
     ablation_share: float,
     unrelated: Sequence[Path],
+    bundle: Path | None,
     key_file: Path | None,
     cache: Path,
     out: Path,
@@ -33,7 +36,7 @@ def detection(
 ) -> None:
     """Parts that are not asked for keep their earlier results, and every example is cached, so a run can resume."""
     experiment = Experiment(
-        network, data, weights, train_epochs, images, benign, key_file, cache, resolve_device(device)
+        network, data, weights, train_epochs, images, benign, key_file, cache, resolve_device(device), bundle
     )
     cells, sizes, is_sar = (
         paper_cells(experiment.dataset),
@@ -55,12 +58,15 @@ def detection(
         "lambda": lambda: fed.weight_sweep(experiment, fed_epochs),
         "sizes": by_size,
         "others": lambda: comparison.guard_results(experiment, other_cells(experiment.dataset)),
+        "sources": lambda: sources.source_results(experiment),
+        "precision": lambda: precision.precision_results(experiment),
         "unfamiliar": lambda: unfamiliar.unfamiliar_results(experiment, unrelated),
         "unseen": lambda: variations.unseen_results(experiment),
         "ablation": lambda: variations.ablation_results(experiment, ablation_share),
         "twin-paper": lambda: keyed_twin.twin_paper_results(experiment, ablation_share),
     }
-    parts = parts or [part for part in available if part not in (("twin-paper",) if is_sar else ("fed", "lambda"))]
+    unsuited = {"mstar": ("twin-paper", "sources"), "cifar10": ("fed", "lambda", "sources")}.get(experiment.dataset)
+    parts = parts or ([part for part in available if part not in unsuited] if unsuited else PHOTOGRAPH_PARTS)
     if unknown := set(parts) - available.keys():
         raise GuardError(f"--parts takes {', '.join(available)}, not {min(unknown)!r}.")
 
@@ -69,7 +75,7 @@ def detection(
     results = json.loads(path.read_text()) if path.exists() else {}
     for part in parts:
         scale: dict[str, Any] = {"--images": images, "--benign": benign}
-        scale |= {"--train-epochs": train_epochs} if weights is None else {}
+        scale |= {"--train-epochs": train_epochs} if weights is None and experiment.dataset != "imagenet" else {}
         scale |= {"--fed-epochs": fed_epochs} if is_sar and part in ("fed", "lambda", "sizes") else {}
         scale |= {"--ablation-share": ablation_share} if part in ("ablation", "twin-paper") else {}
         flags = (

@@ -17,6 +17,7 @@ TITLES = {
     "lambda": "FED's weight, on FGSM",
     "twin-paper": "The twin paper's detector",
 }
+COUNTED = {"sources": "Files of other sources", "precision": "The default precision against fp32"}
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
@@ -49,7 +50,7 @@ def render(network: str, results: dict[str, Any], figures: Sequence[str]) -> str
         blocks += [f"## {title}", _means(methods, {})]
         if name in ("sizes", "others", "unfamiliar"):
             blocks += ["Caught at 5% false alarms:", _cells(methods, _caught, results[name], network)]
-            blocks += [_shipped(results[name])] if name == "unfamiliar" else []
+            blocks += [_shipped(results[name])] if name != "sizes" else []
         if name == "twin-paper" or (name == "unseen" and network.startswith("cifar")):
             blocks += ["AUROC:", _cells(methods, _auroc)]
         if name == "twin-paper":
@@ -57,6 +58,10 @@ def render(network: str, results: dict[str, Any], figures: Sequence[str]) -> str
             paper = [[key, *(_fixed(value) for value in values)] for key, values in published.TWIN_PAPER.items()]
             blocks += ["Accuracy, on equal shares of benign and attacked images:", _cells(fitted, _accuracy)]
             blocks += ["Published, for ResNet-18:", table(["", "FGSM", "PGD", "CW", "JSMA"], paper)]
+    for part, title in COUNTED.items():
+        if rows := results.get(part, {}).get("rows"):
+            counts = [[name, *map("{0[count]} of {0[total]}".format, row.values())] for name, row in rows.items()]
+            blocks += [f"## {title}", table(["At the bundle's threshold", *next(iter(rows.values()))], counts)]
     return "\n\n".join(blocks + [f"![{name.removesuffix('.png')}]({name})" for name in figures]) + "\n"
 
 

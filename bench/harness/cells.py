@@ -7,11 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from bench.harness.data_sets import DATA_SETS, PHOTOGRAPHS
 from builder.attacks import ATTACKS, Attack, Kind
 
 EPS = 8 / 255
 REGIONS = ("global", "R1", "R2", "R3")
 SAR_ATTACKS = ("FGSM", "BIM", "CW", "DeepFool")
+DISGUISED = ("PGD", "smooth PGD", "PGD under noise", "faint PGD under noise", "PGD through JPEG")
 
 
 @dataclass(frozen=True)
@@ -50,9 +52,12 @@ def region_mask(labels: Tensor | None, region: str) -> Tensor | None:
 
 
 def paper_cells(dataset: str) -> list[Cell]:
-    """Each paper's attacks, with its settings."""
+    """Each paper's attacks, with its settings. On photographs, the usual four at the usual budgets."""
     if dataset == "mstar":
         return [Cell(name, region, cheap=name in ("FGSM", "BIM")) for name in SAR_ATTACKS for region in REGIONS]
+    if dataset in PHOTOGRAPHS:
+        sized = [Cell(name, eps=size / 255, cheap=name == "FGSM") for name in ("FGSM", "PGD") for size in (1, 2, 4, 8)]
+        return [*sized, Cell("CW"), Cell("DeepFool", settings={"rivals": 4})]
     return [
         Cell("FGSM", targeted=True, cheap=True),
         Cell("PGD", settings={"steps": 20}, targeted=True),
@@ -62,7 +67,9 @@ def paper_cells(dataset: str) -> list[Cell]:
 
 
 def other_cells(dataset: str) -> list[Cell]:
-    """What the papers lack: a patch and, on radar chips, sparse changes and scatterers."""
+    """What the papers lack: disguises on photographs; elsewhere a patch and, on radar, JSMA and scatterers."""
+    if dataset in PHOTOGRAPHS:
+        return [Cell(name, eps=DATA_SETS[dataset].eps) for name in DISGUISED]
     return [Cell("patch"), *[Cell("JSMA"), Cell("scatterers", "R2")] * (dataset == "mstar")]
 
 

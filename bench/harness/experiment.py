@@ -14,7 +14,8 @@ from torch import Tensor
 
 import builder
 from bench import networks
-from bench.harness.cells import EPS, Cell, region_mask
+from bench.harness.cells import Cell, region_mask
+from bench.harness.data_sets import DATA_SETS, PHOTOGRAPHS, DataSet
 from bench.harness.metrics import Scores
 from builder.attacks import Goal, other_classes, run_attack
 from builder.commands import pack
@@ -23,12 +24,9 @@ from builder.images import ImageSet, augment, decode_labelled, open_source
 from builder.learning import Recipe, Stages
 from builder.options import EFFORTS, Options
 from builder.progress import note
-from builder.subject import ChannelsLast, Classifier
-from sdk import Guard, files
-from sdk.contract import Contract
+from builder.subject import ChannelsLast, Classifier, load_model
+from sdk import Guard, GuardError, files
 
-CONTRACTS = {"mstar": Contract(1, 128, 128, "crop"), "cifar10": Contract(3, 32, 32)}
-NORMALISATIONS = {"mstar": ((0.0,), (1.0,)), "cifar10": ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))}
 CHEAP_FACTOR = 3
 REFERENCE_VALUES = 2**25
 LOWEST_SUCCESS = 0.1  # as in the SAR paper, rarer attacks have too few examples for a cell
@@ -68,11 +66,20 @@ class Experiment:
     key_file: Path | None
     cache: Path
     device: torch.device
+    bundle: Path | None = None  # to measure, in place of a default pack
     _sets: dict[str, ImageSet] = field(default_factory=dict)
 
     @property
     def dataset(self) -> str:
         return self.network.partition("-")[0]
+
+    @property
+    def data(self) -> DataSet:
+        return DATA_SETS[self.dataset]
+
+    @property
+    def training_split(self) -> str:
+        return "train" if self._path("train").exists() else "holdout"
 
     @cached_property
     def stages(self) -> Stages:
@@ -81,11 +88,16 @@ class Experiment:
 
     @cached_property
     def classifier(self) -> Classifier:
-        architecture, channels = self.network.partition("-")[2], CONTRACTS[self.dataset].channels
+        architecture, channels = self.network.partition("-")[2], self.data.contract.channels
+        if self.dataset in PHOTOGRAPHS:
+            if self.weights is None and self.dataset != "imagenet":
+                raise GuardError(f"{self.network} needs --weights.")
+            network = load_model(PHOTOGRAPHS[self.dataset], self.weights).eval()
+            return Classifier(network, *self.data.normalisation).to(self.device).requires_grad_(False)
 
         def fresh() -> Classifier:
             network = networks.build(architecture, channels, self.weights)
-            return Classifier(network, *NORMALISATIONS[self.dataset]).to(self.device)
+            return Classifier(network, *self.data.normalisation).to(self.device)
 
         def train() -> dict[str, Tensor]:
             networks.train(learner := fresh(), self.split("train"), self.train_epochs)
@@ -100,37 +112,39 @@ class Experiment:
 
     @cached_property
     def fingerprint(self) -> str:
-        return self.classifier.fingerprint(CONTRACTS[self.dataset].shape)
+        return self.classifier.fingerprint(self.data.contract.shape)
 
     def split(self, name: str) -> ImageSet:
         """In a fixed random order, so that the first images are a fair sample."""
         if name not in self._sets:
-            labelled = decode_labelled(open_source(self._path(name)), CONTRACTS[self.dataset], self.device)
+            labelled = decode_labelled(source := open_source(self._path(name)), self.data.contract, self.device)
+            if self.dataset == "imagenet":  # a folder's name is its class's index, and most classes have none
+                labelled = replace(labelled, classes=np.array(source.labels, int))
             self._sets[name] = labelled[np.random.default_rng(0).permutation(len(labelled))]
         return self._sets[name]
 
     @cached_property
     def guard(self) -> Guard:
-        """What `pack` makes by default. Reduced precisions are skipped, as they do not change fp32."""
+        """What `pack` makes by default."""
         key = self.stages.random_key() if self.key_file is None else self.key_file.read_bytes()
-        data = [self.split(name).fingerprint() for name in ("train", "holdout")]
-        bundle = self.cache / self.stages.name_for(self.network, (self.fingerprint, data, key, EFFORTS["default"]))
-        if not bundle.exists():
-            paths: dict[str, Any] = {name: self._path(name) for name in ("train", "holdout")}
-            note(str(builder.pack(self.classifier.network, out=bundle, precisions=(), **paths, **self._settings)))
+        paths: dict[str, Any] = {name: self._path(name) for name in (self.training_split, "holdout")}
+        inputs = self.fingerprint, [self.split(name).fingerprint() for name in paths], key, EFFORTS["default"]
+        bundle = self.bundle or self.cache / self.stages.name_for(self.network, inputs)
+        if self.bundle is None and not bundle.exists():
+            note(str(builder.pack(self.classifier.network, out=bundle, **paths, **self._settings)))
         return Guard.load(bundle, self.device, threads=torch.get_num_threads())
 
     @cached_property
     def recipe(self) -> Recipe:
-        paths = self._path("train"), self._path("holdout")
+        paths = self._path("train") if self.training_split == "train" else None, self._path("holdout")
         return pack.prepare(self.classifier.network, *paths, Options(**self._settings), self.stages)[0]
 
     @cached_property
     def reference(self) -> Seen:
         """The training images that the methods on the classifier's features compare with."""
-        train = self.split("train")
+        train = self.split(self.training_split)
         train = train[: min(REFERENCE_VALUES // math.prod(train.contract.shape), self.benign_count or len(train))]
-        return self.observe(torch.from_numpy(train.pixels()), np.arange(len(train)), "train")
+        return self.observe(torch.from_numpy(train.pixels()), np.arange(len(train)), self.training_split)
 
     def benign(self, split: str) -> Seen:
         """Every clean image, misclassified ones too, then each again with Gaussian noise of the attacks' size."""
@@ -138,9 +152,9 @@ class Experiment:
 
         def make() -> dict[str, Tensor]:
             clean = images.images()
-            return {"pixels": to_bytes(torch.cat([clean, augment.add_noise(clean, EPS)]))}
+            return {"pixels": to_bytes(torch.cat([clean, augment.add_noise(clean, self.data.eps)]))}
 
-        pixels = self.stages.run("benign", (images.fingerprint(), EPS), make)["pixels"]
+        pixels = self.stages.run("benign", (images.fingerprint(), self.data.eps), make)["pixels"]
         return self.observe(pixels, np.tile(np.arange(len(images)), 2), split)
 
     def examples(self, split: str, cell: Cell, count: int | None = None) -> Seen:
@@ -155,7 +169,7 @@ class Experiment:
             model = ChannelsLast(self.classifier, images[:2].images())
             rows = (predict(model, images.images()).argmax(1) == images.labels()).nonzero()[:, 0]
             labels = images.labels()[rows]
-            aims = other_classes(labels, 10) if cell.targeted else labels
+            aims = other_classes(labels, self.data.class_count) if cell.targeted else labels
             goal = Goal(aims, cell.targeted, None if masks is None else masks[rows])
             found, logits = run_attack(cell.attack, model, images.images()[rows], goal)
             fooled = logits.argmax(1) != labels
@@ -176,7 +190,7 @@ class Experiment:
 
         labels = torch.from_numpy(self.split(split).classes[sources])
         if not len(pixels):
-            return Seen(pixels, torch.empty(0, 10), [], sources, labels)
+            return Seen(pixels, torch.empty(0, self.data.class_count), [], sources, labels)
         made = self.stages.run("outputs", (self.fingerprint, _digest(pixels)), run)
         return Seen(pixels, made.pop("logits"), [made[name] for name in sorted(made)], sources, labels)
 
@@ -187,8 +201,9 @@ class Experiment:
 
     @property
     def _settings(self) -> dict[str, Any]:
-        contract, (mean, std) = CONTRACTS[self.dataset], NORMALISATIONS[self.dataset]
-        sizing = {"size": contract.height, "fit": contract.fit} if contract.fit else {}
+        contract, (mean, std) = self.data.contract, self.data.normalisation
+        sizing: dict[str, Any] = {"size": contract.height, "fit": contract.fit} if contract.fit else {}
+        sizing |= {"resize": contract.resize, "interpolation": contract.interpolation} if contract.resize else {}
         places = {"key_file": self.key_file, "work_dir": self.stages.folder, "device": str(self.device)}
         return {"mean": mean, "std": std, **sizing, **places}
 

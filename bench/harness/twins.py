@@ -6,7 +6,6 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from bench.harness.cells import EPS
 from bench.harness.experiment import Experiment, Seen
 from builder.attacks import Goal, pgd, run_attack
 from builder.compute import predict, seeded
@@ -34,6 +33,8 @@ def twin_accuracy(experiment: Experiment, twin: Twin, attack: bool = True) -> di
     if attack:
         few = test[:ROBUSTNESS_IMAGES]
         with seeded(0):
-            logits = run_attack(partial(pgd, eps=EPS, steps=20), twin.trunk, few.images(), Goal(few.labels()))[1]
+            logits = run_attack(
+                partial(pgd, eps=experiment.data.eps, steps=20), twin.trunk, few.images(), Goal(few.labels())
+            )[1]
         results["twin_accuracy_under_pgd"] = float((logits.argmax(1) == few.labels()).float().mean())
     return results

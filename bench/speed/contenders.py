@@ -20,39 +20,43 @@ class Contender:
     call: Callable[[np.ndarray], object]  # from the caller's uint8 array to results on the host
     backend: str = ""
     precision: str = ""
-    guarded: bool = False
+    guard: Guard | None = None
+    cuda_graphs: bool = False
     subtracted_from: str | None = None
 
 
 def guards(bundle: Bundle, device: str, names: Sequence[str] | None) -> Iterator[Contender]:
-    """Each backend and precision, followed by the bare classifier run the same way."""
+    """Each backend in fp32 and by default, each followed by the bare classifier in the precision that it runs first."""
     for name in names or backends.usable(bundle, backends.Runtime(device=device)):
-        for precision in backends.PRECISIONS[name]:
-            runtime = backends.Runtime(name, device, precision)
-            if backends.obstacle(bundle, name, runtime) or (device == "cpu" and precision == "fp16"):
-                continue  # a CPU only emulates fp16
-            try:
-                guard = Guard.load(bundle.folder, device, name, precision)
-            except GuardError as error:
-                print(f"Skipping {name} {precision}: {error}")
-                continue
-            label = f"{name} {precision}"
-            yield Contender(f"guard, {label}", partial(guard.check, channels_last=False), name, precision, True)
-            if backends.LIBRARIES[name] == "torch" and device != "cpu":
-                graphed = Guard.load(bundle.folder, device, name, precision, cuda_graphs=True)
-                yield Contender(
-                    f"guard, {label}, CUDA graphs", partial(graphed.check, channels_last=False), name, precision, True
-                )
-            if backends.LIBRARIES[name] == "torch":
-                yield Contender(f"bare, {label}", _through_torch(guard._backend.classify, device), name, precision)  # type: ignore[attr-defined]
-            elif importlib.util.find_spec("onnx"):
-                bare = backends.start(_ClassifierOnly(bundle.folder, bundle.manifest), name, runtime)
-                yield Contender(f"bare, {label}", partial(_run_bare, bare), name, precision)
-            else:  # the graph cannot be cut, so the twin is timed alone and subtracted
-                twin = partial(_run_twin, guard)
-                yield Contender(
-                    f"bare, {label} (guard minus twin)", twin, name, precision, subtracted_from=f"guard, {label}"
-                )
+        has_graphs = backends.LIBRARIES[name] == "torch" and device != "cpu"
+        for asked in ("fp32", "auto"):
+            for graphs in (True, False) if has_graphs else [False]:
+                label = f"guard, {name} {asked}{', CUDA graphs' * graphs}"
+                try:
+                    guard = Guard.load(bundle.folder, device, name, asked, cuda_graphs=graphs)
+                except GuardError as error:
+                    print(f"Skipping {label}: {error}")
+                    continue
+                if precision := guard.first_pass if asked == "auto" else asked:
+                    yield Contender(label, partial(guard.check, channels_last=False), name, precision, guard, graphs)
+                    if not graphs:
+                        yield _bare(bundle, guard, backends.Runtime(name, device, precision), label)
+
+
+def _bare(bundle: Bundle, guard: Guard, runtime: backends.Runtime, guarded: str) -> Contender:
+    name, precision = runtime.backend, runtime.precision
+    contender = partial(Contender, backend=name, precision=precision)
+    label = f"bare, {name} {precision}"
+    if backends.LIBRARIES[name] == "torch":
+        backend: Any = backends.start(bundle, name, runtime)
+        return contender(label, _through_torch(backend.classify, runtime.device))
+    if precision == "bf16":  # it runs the classifier and the twin apart
+        backend = backends.start(bundle, name, runtime)
+        return contender(label, lambda pixels: backend.first_graph.run(pixels / np.float32(255)))
+    if importlib.util.find_spec("onnx"):
+        backend = backends.start(_ClassifierOnly(bundle.folder, bundle.manifest), name, runtime)
+        return contender(label, partial(_run_bare, backend))
+    return contender(f"{label} (guard minus twin)", partial(_run_twin, guard), subtracted_from=guarded)
 
 
 def eager(bundle: Bundle, device: str, spec: str | None, weights: Path | None, peers: bool) -> Iterator[Contender]:

@@ -17,18 +17,22 @@ from bench.speed.contenders import Contender
 from sdk import GuardError
 from sdk import backends as sdk_backends
 from sdk.bundle import Bundle
+from sdk.contract import Contract
 
 ROUNDS = 8
+MOST_IMAGES = 1000
 SETTLE_SECONDS = 0.03  # for the last contender's threads to stop spinning
 COLUMNS = {
     "name": "",
     "batch": "Batch",
+    "mean_ms": "Mean ms",
     "p50_ms": "p50 ms",
     "p95_ms": "p95 ms",
     "p99_ms": "p99 ms",
     "images_per_second": "Images/s",
     "speed_up": "Speed-up",
     "overhead_percent": "Guard's cost %",
+    "rerun_percent": "Reruns %",
     "cold_seconds": "Cold start s",
     "peak_mib": "Peak MiB",
 }
@@ -36,6 +40,7 @@ COLUMNS = {
 
 def latency(
     bundle: Path,
+    data: Path | None,
     batches: Sequence[int],
     device: str,
     backends: Sequence[str] | None,
@@ -56,65 +61,79 @@ def latency(
     else:
         field[:2] = field[1::-1]  # the first bare classifier is the baseline
 
-    rows = []
+    rows, images = [], _images(data, opened.manifest.input)
     for batch in batches:
-        pixels = np.random.default_rng(0).integers(256, size=(batch, *opened.manifest.input.shape), dtype=np.uint8)
-        times = _interleaved(field, pixels, seconds)
+        times = _interleaved(field, images, batch, seconds)
         rows += [_row(contender, field, times, batch) | _cold(contender, bundle, device, batch) for contender in field]
 
     machine = describe_machine(device)
-    print(f"{machine}. Speed-up is over: {field[0].name}.\n\n{_table(rows)}")
+    source = "noise" if data is None else f"{len(images)} real images"
+    print(page := f"{machine}, on {source}. Speed-up is of the mean, over: {field[0].name}.\n\n{_table(rows)}\n")
     if out is not None:
         out.mkdir(parents=True, exist_ok=True)
         (out / "latency.json").write_text(
             json.dumps({"machine": machine, "baseline": field[0].name, "rows": rows}, indent=1)
         )
+        (out / "latency.md").write_text(page)
         (out / "latency.svg").write_text(_plot(rows))
 
 
-def _interleaved(field: Sequence[Contender], pixels: np.ndarray, seconds: float) -> dict[str, list[float]]:
+def _images(data: Path | None, contract: Contract) -> np.ndarray:
+    """In a fixed random order."""
+    generator = np.random.default_rng(0)
+    if data is None:
+        return generator.integers(256, size=(32, *contract.shape), dtype=np.uint8)
+    if data.is_dir():
+        from sdk.files import list_images, read_image
+
+        paths = list_images(data)
+        return np.stack([read_image(paths[row], contract) for row in generator.permutation(len(paths))[:MOST_IMAGES]])
+    pixels = contract.as_batch(max(np.load(data).values(), key=np.size))
+    return np.ascontiguousarray(pixels[generator.permutation(len(pixels))[:MOST_IMAGES]])
+
+
+def _interleaved(field: Sequence[Contender], images: np.ndarray, batch: int, seconds: float) -> dict[str, list[float]]:
     """Contenders take turns, so that a change in the machine's speed meets them all alike."""
     times: dict[str, list[float]] = {contender.name: [] for contender in field}
     for turn in range(ROUNDS):
         for contender in field:
+            own = times[contender.name]
             time.sleep(SETTLE_SECONDS)
-            if turn == 0 or times[contender.name][-1] < seconds / ROUNDS:  # refill the caches, where that matters
+            if turn == 0 or own[-1] < seconds / ROUNDS:  # refill the caches, where that matters
+                contender.call(images[-np.arange(batch) % len(images)])
+            end = time.perf_counter() + seconds / ROUNDS
+            while len(own) <= turn or time.perf_counter() < end:
+                pixels, now = images[(len(own) * batch + np.arange(batch)) % len(images)], time.perf_counter()
                 contender.call(pixels)
-            end = (start := time.perf_counter()) + seconds / ROUNDS
-            while start < end:
-                contender.call(pixels)
-                now = time.perf_counter()
-                times[contender.name].append(now - start)
-                start = now
+                own.append(time.perf_counter() - now)
     for contender in field:
         if contender.subtracted_from:
-            part = float(np.median(times[contender.name]))
+            part = float(np.mean(times[contender.name]))
             times[contender.name] = [max(whole - part, 1e-6) for whole in times[contender.subtracted_from]]
     return times
 
 
 def _row(contender: Contender, field: Sequence[Contender], times: dict[str, list[float]], batch: int) -> dict[str, Any]:
-    p50, p95, p99 = np.percentile(times[contender.name], [50, 95, 99]).tolist()
-    row = {"name": contender.name, "batch": batch, "p50_ms": 1e3 * p50, "p95_ms": 1e3 * p95, "p99_ms": 1e3 * p99}
-    row |= {"images_per_second": round(batch / p50), "speed_up": float(np.median(times[field[0].name])) / p50}
+    mean = float(np.mean(own := times[contender.name]))
+    row = {"name": contender.name, "batch": batch, "mean_ms": 1e3 * mean, "images_per_second": round(batch / mean)}
+    row |= {f"p{rank}_ms": 1e3 * float(np.percentile(own, rank)) for rank in (50, 95, 99)}
+    row["speed_up"] = float(np.mean(times[field[0].name])) / mean
     for other in field:
-        if (
-            contender.guarded
-            and not other.guarded
-            and (other.backend, other.precision) == (contender.backend, contender.precision)
-        ):
-            row["overhead_percent"] = round(100 * (p50 / np.median(times[other.name]) - 1))
+        is_alike = (other.backend, other.precision) == (contender.backend, contender.precision)
+        if contender.guard and not other.guard and is_alike:
+            row["overhead_percent"] = round(100 * (mean / np.mean(times[other.name]) - 1))
+    if contender.guard and contender.guard.first_pass:
+        row["rerun_percent"] = round(100 * np.divide(*contender.guard.reruns))
     return row
 
 
 def _cold(contender: Contender, bundle: Path, device: str, batch: int) -> dict[str, Any]:
-    if not contender.guarded:
+    if not contender.guard:
         return {}
-    arguments = json.dumps([time.time(), str(bundle), device, contender.backend, contender.precision, batch])
-    printed = subprocess.run(
-        [sys.executable, "-m", "bench.speed.cold_start", arguments], capture_output=True, check=True
-    )
-    return dict(zip(("cold_seconds", "peak_mib"), json.loads(printed.stdout), strict=True))
+    how = [device, contender.backend, contender.guard.precision, contender.cuda_graphs, batch]
+    command = [sys.executable, "-m", "bench.speed.cold_start", json.dumps([time.time(), str(bundle), *how])]
+    printed = subprocess.run(command, capture_output=True, check=True).stdout
+    return dict(zip(("cold_seconds", "peak_mib"), json.loads(printed), strict=True))
 
 
 def _table(rows: Sequence[dict[str, Any]]) -> str:

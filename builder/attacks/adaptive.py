@@ -27,7 +27,9 @@ class WhiteBox:
     threshold: float  # minus infinity makes every attack run to its end
 
     def twin(self, images: Tensor) -> Tensor:
-        return self.parts.see(images)[0]
+        """The class scores of the trunk that is hardest to fool."""
+        seen = self.parts.see(images)
+        return seen[-1 if len(seen) > 2 else 0]
 
     def score(self, logits: Tensor, seen: Sequence[Tensor]) -> Tensor:
         """The guard's score. Its gradient is a soft maximum's, so that it lowers every test near the highest."""

@@ -32,7 +32,7 @@ class Kind:
     family: str
     reach: str = WITHIN
     settings: Mapping[str, Any] = field(default_factory=dict)
-    brief: Mapping[str, Any] | None = None  # the cheaper settings at which `pack` learns it, if it does
+    brief: Mapping[str, Any] | None = None  # the cheaper settings at which `pack` tries it, if it does
     eps_share: float = 1
     in_papers: bool = False
     suits: Callable[[Tensor], bool] = field(default=lambda images: True, repr=False)
@@ -54,7 +54,7 @@ ATTACKS = {
         Kind("energy-aware FGSM", fgsm, "dense", settings={"energy_weight": PAPER_WEIGHT}, in_papers=True),
         Kind("energy-aware BIM", bim, "dense", settings={"energy_weight": PAPER_WEIGHT}, in_papers=True),
         Kind("smooth PGD", smooth, "dense", brief={"steps": 4}),
-        Kind("PGD under noise", under_noise, "dense", DISGUISED),
+        Kind("PGD under noise", under_noise, "dense", DISGUISED, brief={"steps": 4}),
         Kind("faint PGD under noise", under_noise, "dense", DISGUISED, {"share": 0.5}),
         Kind("PGD through JPEG", through_jpeg, "dense", DISGUISED, brief={"steps": 4}),
         Kind("JSMA", jsma, "sparse", BEYOND, {"steps": 24}, brief={"steps": 8, "gamma": 0.02}),

@@ -43,7 +43,7 @@ def write_graphs(parts: Parts, sample: Tensor, manifest: Manifest, folder: Path)
         check_parity(parts, sample, bundle := seal.open_unsealed(folder, manifest), "onnx")
     if "onnx" not in left_out and backends.is_installed("openvino"):
         with seal.leaving_out("openvino", left_out):
-            seal.require_openvino_survives(folder / guard_onnx("fp32"), manifest.input)
+            seal.require_openvino_survives(folder, "fp32", manifest.input)
             check_parity(parts, sample, bundle, "openvino")
     return left_out
 

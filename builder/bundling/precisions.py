@@ -40,7 +40,10 @@ def _to_fp16(classifier: onnx.ModelProto) -> onnx.ModelProto:
 
 
 def _to_int8(classifier: onnx.ModelProto, images: np.ndarray, folder: Path) -> onnx.ModelProto:
-    """The last layer stays in fp32: logits in 256 steps would blur the margins that the fusion head reads."""
+    """The last layer stays in fp32: logits in 256 steps would blur the margins that the fusion head reads.
+
+    Weights get seven bits, so that their products cannot saturate on a CPU without VNNI.
+    """
     last = [node.name for node in classifier.graph.node if node.op_type in ("Gemm", "MatMul")][-1:]
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         onnx.save(classifier, path := Path(scratch, "fp32.onnx"))
@@ -49,6 +52,7 @@ def _to_int8(classifier: onnx.ModelProto, images: np.ndarray, folder: Path) -> o
             quantised := Path(scratch, "int8.onnx"),
             _Batches(images),
             per_channel=True,
+            reduce_range=True,
             activation_type=quantization.QuantType.QUInt8,
             nodes_to_exclude=last,
         )

@@ -17,6 +17,7 @@ import sdk
 from builder.images.image_set import ImageSet
 from builder.judging import Judged
 from sdk import Guard, backends, probes
+from sdk.bands import Bands
 from sdk.bundle import PROBES, SIGNATURE, Bundle, describe, guard_onnx
 from sdk.calibration import Calibration
 from sdk.contract import Contract
@@ -40,14 +41,16 @@ def start_variants(bundle: Bundle, device: str, left_out: dict[str, str]) -> Ite
 
     A reduced precision that cannot run here goes into `left_out`, with the reason.
     """
-    contract = bundle.manifest.input
-    for variant in list(bundle.manifest.calibration):
+    manifest, contract = bundle.manifest, bundle.manifest.input
+    variants: dict[str, list[float]] = {name: [] for name in (*manifest.calibration, *manifest.bands)}
+    bundle = replace(bundle, manifest=replace(manifest, calibration=variants))
+    for variant in variants:
         precision, _, only = variant.partition("-")
         runtime = backends.Runtime(only or "auto", "cpu" if only else device, precision)
         with leaving_out(variant, left_out):
-            if only == "openvino" and backends.is_installed(only):
-                require_openvino_survives(bundle.folder / guard_onnx(precision), contract)
             backend = backends.start(bundle, name := backends.choose(bundle, runtime)[0], runtime)
+            if only == "openvino":  # it compiles at the first run
+                require_openvino_survives(bundle.folder, precision, contract)
             with backends.blaming(name):
                 probes.probe_outputs(backend, np.zeros((1, *contract.shape), np.uint8))
             yield variant, backend
@@ -69,10 +72,11 @@ def leaving_out(name: str, left_out: dict[str, str]) -> Iterator[None]:
         left_out[name] = str(error)
 
 
-def require_openvino_survives(graph: Path, contract: Contract) -> None:
+def require_openvino_survives(folder: Path, precision: str, contract: Contract) -> None:
     """OpenVINO's compiler crashes its process on some valid graphs, so each is first tried in a process of its own."""
-    trial = "import sys; from sdk.backends.openvino import rehearse; rehearse(sys.argv[1], *map(int, sys.argv[2:]))"
-    command = [sys.executable, "-c", trial, str(graph), *map(str, contract.shape)]
+    trial = "import sys; from sdk.backends.openvino import rehearse; rehearse(*sys.argv[1:])"
+    graph = folder / guard_onnx(precision)
+    command = [sys.executable, "-c", trial, str(graph), precision, *map(str, contract.shape)]
     if status := subprocess.run(command, capture_output=True, cwd=Path(sdk.__file__).parents[1]).returncode:
         raise GuardError(f"OpenVINO fails on {graph.name} (exit status {status})")
 
@@ -91,7 +95,7 @@ class Sealer:
 
     def __init__(self, manifest: Manifest, images: ImageSet, is_labelled: bool) -> None:
         """`images` are the calibration images."""
-        self.manifest = replace(manifest, calibration={}, calibration_correct={})
+        self.manifest = replace(manifest, calibration={}, calibration_correct={}, bands={})
         self._images, self._is_labelled = images, is_labelled
         self._probes: dict[str, np.ndarray] = {}
 
@@ -105,19 +109,26 @@ class Sealer:
     def add(self, variant: str, backend: backends.Backend, clean: Judged) -> None:
         if not np.isfinite(clean.score).all():
             raise GuardError(f"Some clean images get no finite score in {variant}. Check the weights and --range.")
+        self._add_probes(variant, backend)
         calibration = self.calibration(clean)
+        self.manifest.calibration[variant] = calibration.scores.tolist()
+        if calibration.correct is not None and self.manifest.format_version > 1:
+            self.manifest.calibration_correct[variant] = calibration.correct.tolist()
+
+    def add_first_pass(self, variant: str, backend: backends.Backend, bands: Bands) -> None:
+        self._add_probes(variant, backend)
+        self.manifest.bands[variant] = bands
+
+    def _add_probes(self, variant: str, backend: backends.Backend) -> None:
         if not self._probes:
             self._probes["images"] = make_probes(backend, self.manifest.input)
         outputs = probes.probe_outputs(backend, self._probes["images"])
         if not all(np.isfinite(values).all() for values in outputs.values()):
             raise GuardError(f"The classifier overflows on synthetic images in {variant}.")
         self._probes |= {f"{variant}.{name}": np.ascontiguousarray(values) for name, values in outputs.items()}
-        self.manifest.calibration[variant] = calibration.scores.tolist()
-        if calibration.correct is not None and self.manifest.format_version > 1:
-            self.manifest.calibration_correct[variant] = calibration.correct.tolist()
 
     def seal(self, folder: Path, about: About, signing_key: Ed25519PrivateKey | None) -> None:
-        precisions = {variant.partition("-")[0] for variant in self.manifest.calibration}
+        precisions = {variant.partition("-")[0] for variant in (*self.manifest.calibration, *self.manifest.bands)}
         for graph in list(folder.glob("guard-*.onnx")):
             if graph.stem.removeprefix("guard-") not in precisions:
                 graph.unlink()

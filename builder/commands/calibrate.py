@@ -10,7 +10,7 @@ import torch
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from builder import keys
-from builder.bundling import seal
+from builder.bundling import bands, seal
 from builder.bundling.publish import publishing
 from builder.images import image_set, labels, splits
 from builder.images.sources import Source, open_source
@@ -72,14 +72,22 @@ def calibrate(
         sealer = seal.Sealer(replace(old, false_alarm_rate=rate, false_alarms_of=of), images, is_labelled)
         for variant, backend in seal.start_variants(original, device, about.left_out):
             clean = judge(seal.uncalibrated(backend, old), images.unit_batches())
-            with seal.leaving_out(variant, about.left_out):
-                sealer.add(variant, backend, clean)
+            if variant in old.calibration:
+                with seal.leaving_out(variant, about.left_out):
+                    sealer.add(variant, backend, clean)
             if variant == "fp32":
+                exact = clean
                 accuracy = None if truth is None else float((clean.label == images.classes).mean())
                 about = replace(about, accuracy=accuracy)
                 if not allow_weaker:
                     _refuse_few_classes(old, clean)
                     _refuse_blinding(old, sealer.manifest, clean, false_alarms_of)
+            elif variant in old.bands:
+                with seal.leaving_out(f"{variant} first", about.left_out):
+                    found = bands.measure(
+                        clean, exact, len(images), sealer.calibration(exact).threshold, old.bands[variant]
+                    )
+                    sealer.add_first_pass(variant, backend, found)
         for name in old.files:
             (staging / name).write_bytes(original.read(name))
         sealer.seal(staging, about, signing_key)

@@ -7,11 +7,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from builder.text import printable
 from sdk import Guard, GuardError
 from sdk.files import read_image
 from sdk.files.listing import list_entries
 from sdk.inputs import chunk_size
+from sdk.prefetch import read_ahead
 from sdk.verdict import TESTS
 
 Row = dict[str, Any]
@@ -46,15 +49,21 @@ def scan(bundle: Path, files: Sequence[Path], style: str = "table", **loading: A
 def judge_files(guard: Guard, paths: Sequence[Path]) -> Iterator[Row]:
     """A file that cannot be judged is flagged, with its error, and does not disturb the others."""
     size = chunk_size(guard.contract, guard.device)
+
+    def read(path: Path) -> np.ndarray | GuardError:
+        try:
+            return read_image(path, guard.contract)
+        except GuardError as error:
+            return GuardError(str(error))  # without the frames, which hold the file
+
+    decoded = read_ahead(read, paths, size)
     for start in range(0, len(paths), size):
         rows, readable, images = [], [], []
         for path in paths[start : start + size]:
             row: Row = dict.fromkeys(COLUMNS + DETAILS) | {"file": str(path)}
             rows.append(row)
-            try:
-                image = read_image(path, guard.contract)
-            except GuardError as error:
-                row |= {"flagged": True, "reason": "unreadable", "error": str(error)}
+            if isinstance(image := next(decoded), GuardError):
+                row |= {"flagged": True, "reason": "unreadable", "error": str(image)}
             else:
                 readable.append(row)
                 images.append(image)

@@ -15,10 +15,11 @@ from builder.bundling import export
 from builder.bundling.assemble import Trial, assemble
 from builder.bundling.confirmation import confirm
 from builder.bundling.publish import publishing
-from builder.compute import predict
+from builder.compute import predict, seeded
 from builder.images import image_set, labels, splits
 from builder.images.sources import Source, open_source
-from builder.learning import attack_sets
+from builder.learning import attack_sets, benign
+from builder.learning.origins import FRESH, origins
 from builder.learning.recipe import Recipe
 from builder.learning.stages import Stages, work_folder
 from builder.options import Options
@@ -28,6 +29,7 @@ from builder.subject.checkpoints import load_weights
 from builder.subject.models import load_model
 from builder.subject.preflight import Subject
 from builder.summary import Summary
+from sdk.arrays import to_numpy
 from sdk.backends.live import frozen_copy
 from sdk.backends.torch import resolve_device
 from sdk.calibration import require_countable
@@ -56,7 +58,7 @@ def pack(
         parts, trained = recipe.train()
         about, counted = About(**facts | trained), settings.false_alarms_of or "all"
         manifest = Manifest(subject.contract, tuple(subject.classes), settings.false_alarm_rate, about, counted)
-        assemble(parts, manifest, sets, _trial(recipe), settings, signing_key, staging)
+        assemble(parts, manifest, sets, _trial(recipe), settings, signing_key, staging, subject.macs)
         result = confirm(staging, subject.classifier, sets.fit)
     note(f"Wrote {out}")
     return result
@@ -72,6 +74,8 @@ def prepare(
     splits.require_enough(len(sources[0]), options.false_alarm_rate, train is not None)
     is_labelled = sources[0].labels is not None
     options = replace(options, false_alarms_of=options.false_alarms_of or ("correct" if is_labelled else "all"))
+    if options.pretrained_twin != FRESH:
+        origins(options.pretrained_twin)  # a mistyped name stops the pack here
     require_countable(str(options.false_alarms_of), is_labelled)
     is_pretrained = isinstance(model, str) and model.startswith("timm:") and options.weights is None
     subject = preflight.examine(_network(model, options), sources, options, device, is_pretrained)
@@ -94,16 +98,20 @@ def prepare(
         "duplicates": sets.duplicates,
         "model_labelled": [name for name, s in zip(("holdout", "train"), sources, strict=False) if s.labels is None],
         "effort": options.effort if isinstance(options.effort, str) else "custom",
-        **{name: getattr(options, name) for name in ("eps", "fed", "transform", "harden", "pretrained_twin")},
+        "eps": options.eps_for(subject.contract),
+        **{name: getattr(options, name) for name in ("fed", "transform", "harden")},
     }
     return Recipe(subject, sets, options, stages, key.encode() if isinstance(key, str) else key), facts
 
 
 def _trial(recipe: Recipe) -> Trial:
     images = recipe.splits.calibration
-    found = recipe.attacked("trial-examples", images, min(max(recipe.attack_count // 2, 4), len(images)))
-    names = [kind.name for kind in attack_sets.learned_kinds(images)]
-    return Trial(*({name: found[name + part].numpy() for name in names} for part in ("", " labels")))
+    kinds = attack_sets.trial_kinds(images)
+    found = recipe.attacked("trial-examples", images, recipe.trial_count, kinds)
+    examples, truth = ({kind.name: found[kind.name + part].numpy() for kind in kinds} for part in ("", " labels"))
+    with seeded(recipe.options.seed):
+        varied = benign.varied(images[: 4 * recipe.trial_count].images(), images.contract.levels, recipe.eps)
+    return Trial(examples, truth, to_numpy(varied))
 
 
 def _network(model: nn.Module | str, options: Options) -> nn.Module:

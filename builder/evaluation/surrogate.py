@@ -10,6 +10,7 @@ from torch import nn
 from builder.compute import count_macs
 from builder.images.image_set import ImageSet
 from builder.images.splits import Splits
+from builder.learning.origins import FRESH
 from builder.learning.recipe import Recipe
 from builder.learning.stages import Stages
 from builder.options import EFFORTS, Options
@@ -34,7 +35,8 @@ def train_surrogate(classifier: nn.Module, manifest: Manifest, images: ImageSet,
         attack_macs=1e10,
         fed_steps=math.ceil(samples / SAMPLES_PER_FED_STEP),
     )
-    method = {name: getattr(about, name) for name in ("eps", "transform", "harden", "pretrained_twin")}
+    method = {name: getattr(about, name) for name in ("eps", "transform", "harden")}
+    method["pretrained_twin"] = about.pretrained_twin or FRESH
     options = Options(**method, false_alarms_of=manifest.false_alarms_of, effort=effort, seed=seed)
     subject = Subject(wrapped, manifest.input, list(manifest.classes), count_macs(wrapped, images[:1].images()))
     with tempfile.TemporaryDirectory() as scratch:

@@ -1,6 +1,8 @@
 """Benign changes to a batch of images, and random regions."""
 
 import io
+import math
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -9,6 +11,12 @@ from torch import Tensor
 from torch.nn import functional as F
 
 MAX_SHIFT = 0.05  # of the image's side
+SMALLEST_CROP = 0.6  # of each side
+FILTERS = ("bilinear", True), ("bicubic", True), ("bilinear", False), ("bicubic", False), ("nearest", False)
+
+
+def is_colour(images: Tensor) -> bool:
+    return images.shape[1] == 3
 
 
 def uniform(images: Tensor, low: float, high: float) -> Tensor:
@@ -29,6 +37,34 @@ def mirror(images: Tensor) -> Tensor:
     return torch.where(uniform(images, 0, 1) < 0.5, images.flip(3), images)
 
 
+def random_crops(images: Tensor, size: Sequence[int]) -> Tensor:
+    """A part of each image, a little stretched, at `size`."""
+    sides, crops = torch.tensor(images.shape[2:]), []
+    for image in images.split(1):
+        shares = torch.empty(1).uniform_(SMALLEST_CROP, 1) * torch.empty(2).uniform_(0.9, 1.1)
+        part = image[random_window(sides.tolist(), (shares * sides).ceil().int().tolist())]
+        crops.append(F.interpolate(part, tuple(size), mode="bilinear", antialias=True))
+    return torch.cat(crops)
+
+
+def random_window(sides: Sequence[int], largest: Sequence[int]) -> tuple[slice, ...]:
+    """An index into a batch. It draws no random number where the window is the whole image."""
+    spare = [max(side - most, 0) for side, most in zip(sides, largest, strict=True)]
+    starts = [int(torch.randint(room + 1, ())) if room else 0 for room in spare]
+    return slice(None), slice(None), *(slice(at, at + most) for at, most in zip(starts, largest, strict=True))
+
+
+def resample(images: Tensor) -> Tensor:
+    """As if from a larger or a smaller file, through one of the filters that libraries use. Edges are mirrored."""
+    mode, antialias = FILTERS[int(torch.randint(len(FILTERS), ()))]
+    height, width = images.shape[2:]
+    factor = float(torch.empty(()).uniform_(0.55, 1.2))
+    sides = math.ceil(factor * height), math.ceil(factor * width)
+    scaled = F.interpolate(images, sides, mode=mode, antialias=antialias).clamp_(0, 1)
+    across, down = width - sides[1], height - sides[0]  # negative padding crops
+    return F.pad(scaled, (across // 2, across - across // 2, down // 2, down - down // 2), mode="reflect")
+
+
 def soften(images: Tensor) -> Tensor:
     return F.avg_pool2d(images, 3, 1, 1, count_include_pad=False)
 
@@ -43,12 +79,11 @@ def vary_optics(images: Tensor) -> Tensor:
 def jpeg(images: Tensor, quality: int) -> Tensor:
     """Colour images as a whole; any other number of channels one channel at a time."""
     pixels = (images * 255).round().byte().cpu().numpy()
-    is_colour = pixels.shape[1] == 3
     decoded = []
-    for picture in np.moveaxis(pixels, 1, 3) if is_colour else pixels.reshape(-1, *pixels.shape[2:]):
+    for picture in np.moveaxis(pixels, 1, 3) if is_colour(images) else pixels.reshape(-1, *pixels.shape[2:]):
         Image.fromarray(picture).save(saved := io.BytesIO(), "JPEG", quality=quality)
         decoded.append(np.asarray(Image.open(saved)))
-    restored = np.moveaxis(np.stack(decoded), 3, 1) if is_colour else np.stack(decoded).reshape(pixels.shape)
+    restored = np.moveaxis(np.stack(decoded), 3, 1) if is_colour(images) else np.stack(decoded).reshape(pixels.shape)
     return torch.from_numpy(restored).to(images) / 255
 
 

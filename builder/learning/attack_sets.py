@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from builder.attacks import ATTACKS, Goal, Kind, other_classes, run_attack
+from builder.attacks.disguised import under_noise
 from builder.attacks.table import CUT
 from builder.compute import Model, batch_size, in_mixed_precision, predict
 from builder.images import augment
@@ -13,12 +14,20 @@ from builder.images.image_set import ImageSet
 from builder.progress import track
 
 
-def learned_kinds(images: ImageSet) -> list[Kind]:
+def trial_kinds(images: ImageSet) -> list[Kind]:
     example = images[:1].images()
     return [kind for kind in ATTACKS.values() if kind.brief is not None and kind.suits(example)]
 
 
-def adversarial(classifier: Model, images: ImageSet, eps: float, description: str) -> dict[str, Tensor]:
+def learned_kinds(images: ImageSet) -> list[Kind]:
+    """The energy branch learns to see through noise only in colour, where white noise is unlike any perturbation."""
+    is_colour = augment.is_colour(images[:1].images())
+    return [kind for kind in trial_kinds(images) if is_colour or kind.function is not under_noise]
+
+
+def adversarial(
+    classifier: Model, images: ImageSet, kinds: list[Kind], eps: float, description: str
+) -> dict[str, Tensor]:
     """By kind, the examples that turn a right label wrong after rounding; under "KIND labels", the right labels.
 
     Every third batch is targeted, and half of the images are attacked in a region only.
@@ -31,7 +40,7 @@ def adversarial(classifier: Model, images: ImageSet, eps: float, description: st
         logits = predict(classifier, clean)
         targeted = index % 3 == 2
         aims = other_classes(labels, logits.shape[1]) if targeted else labels
-        for kind in learned_kinds(images):
+        for kind in kinds:
             goal = Goal(aims, targeted, augment.random_regions(clean, batch.masks(), 0.5), images.contract.levels)
             attack = kind.at(eps, **kind.brief or {})
             attacked, attacked_logits = run_attack(

@@ -10,13 +10,20 @@ from builder.images.image_set import ImageSet
 from builder.learning import tuning
 
 
-def varied(batch: ImageSet, eps: float) -> Tensor:
-    """Changes that leave a texture of their own: optics, noise and, for 8-bit images, compression."""
-    images, levels = batch.images(), batch.contract.levels
+def varied(images: Tensor, levels: int | None, eps: float) -> Tensor:
+    """Changes that leave a texture of their own: resizing of photographs, optics, noise and compression."""
+    images = from_other_sources(images.clone())
     images[::2] = augment.vary_optics(images[::2])
     images = augment.round_to(augment.add_some_noise(images, eps), levels)
     if levels == 255:
         images[::5] = augment.jpeg(images[::5], int(torch.randint(*tuning.JPEG_QUALITIES, ())))
+    return images
+
+
+def from_other_sources(images: Tensor) -> Tensor:
+    """In place. Photographs come at any size, so their sharpness and their JPEG grid must count for nothing."""
+    if augment.is_colour(images) and len(images) > 1:
+        images[1::3] = augment.resample(images[1::3])
     return images
 
 
@@ -27,5 +34,5 @@ def with_copies(images: ImageSet, count: int, eps: float) -> Iterator[tuple[Tens
     if count > len(images):
         for batch in images.sample(count - len(images)).batches(2 * tuning.BRANCH_BATCH):
             copies = batch.images()
-            copies[::2] = varied(batch[::2], eps)
+            copies[::2] = varied(copies[::2], images.contract.levels, eps)
             yield augment.shift(copies), batch.labels()

@@ -8,18 +8,21 @@ import torch
 from torch import Tensor
 
 from builder.attacks import Kind
-from builder.compute import Model, predict
+from builder.compute import Model, batch_size, predict
 from builder.learning import tuning
 from builder.learning.experts import fit_experts
 from builder.learning.tails import share_out
 from builder.networks.fusion import FEATURES, Fusion, features
+from builder.networks.pretrained import PretrainedTrunk
 from builder.networks.twin import Twin
 
 
 def observe(twin: Twin, images: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
     """The fusion's features and the strangeness, on the CPU."""
-    seen = predict(lambda batch: torch.column_stack(twin(batch)), images)
-    return features(logits.to(seen), seen[:, :-1]).cpu(), seen[:, -1].cpu()
+    with torch.no_grad():
+        parts = [twin(batch) for batch in images.split(batch_size(images))]
+    twin_logits, strangeness, *hardened = map(torch.cat, zip(*parts, strict=True))
+    return features(logits.to(twin_logits), twin_logits, *hardened).cpu(), strangeness.cpu()
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,7 @@ class Evidence:
     benign: Tensor
     strangeness: Tensor  # of the benign rows
     attacked: dict[str, Tensor]  # by the expert that they are for
+    pretrained_trunks: int = 0
 
     @classmethod
     def gather(
@@ -49,8 +53,13 @@ class Evidence:
             if len(images):
                 expert = kind.name if len(images) >= tuning.FEWEST_FOR_OWN_EXPERT else kind.family
                 groups[expert].append(observe(twin, images, predict(classifier, images))[0])
-        return cls(rows[counted], strangeness[counted], {name: torch.cat(found) for name, found in groups.items()})
+        attacked = {name: torch.cat(found) for name, found in groups.items()}
+        pretrained = sum(isinstance(trunk, PretrainedTrunk) for trunk in (twin.trunk, twin.hardened))
+        return cls(rows[counted], strangeness[counted], attacked, pretrained)
 
     def fusion(self, allowed: Sequence[str] = tuple(FEATURES)) -> Fusion:
         """`allowed` limits the features of the texture test."""
-        return share_out(fit_experts(self.benign, self.attacked, allowed), self.benign, self.strangeness)
+        # The bundle's holder can shape the divergence, so a hardened trunk's margin is better alone.
+        allowed = [name for name in allowed if self.pretrained_trunks or name != "divergence"]
+        experts = fit_experts(self.benign, self.attacked, allowed)
+        return share_out(experts, self.benign, self.strangeness, tuning.CUTS.get(self.pretrained_trunks))

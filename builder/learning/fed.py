@@ -64,7 +64,9 @@ def tune_branch(
     def next_batch() -> Batch:
         clean, adversarial = bank.perturb(tuning.BRANCH_BATCH, families, eps)
         others = train[torch.randint(len(train), (tuning.BRANCH_BATCH - tuning.PAIRED,)).numpy()]
-        benign = torch.cat([clean[: tuning.PAIRED], varied(others, eps)])
+        window = augment.random_window(train.contract.shape[1:], clean.shape[2:])
+        changed = varied(others.images()[window], train.contract.levels, eps)
+        benign = torch.cat([clean[: tuning.PAIRED], changed])
         # Shifting both alike keeps the branch from learning positions, or the grid of a compressed image.
         return (
             augment.shift(benign),

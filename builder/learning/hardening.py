@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -25,24 +25,32 @@ def keeps_labels_when_mirrored(classifier: Model, images: Tensor) -> bool:
     return bool((plain == mirrored).float().mean() > tuning.MIRROR_AGREEMENT)
 
 
-def choose_view(make: Callable[[float], Trunk], splits: Splits, mirror: bool) -> float:
-    """The smallest share of each side whose centre is enough to tell the classes apart, by short trainings.
+def choose_view(
+    make: Callable[[float], Trunk], splits: Splits, mirror: bool, views: Sequence[float], samples: int
+) -> tuple[float, float]:
+    """The smallest share of each side whose centre is enough to tell the classes apart, and the doubt that it leaves.
 
-    At the same cost, a smaller view has finer blocks and gives an attacker fewer pixels.
+    Each gets a short training. At the same cost, a smaller view has finer blocks and gives an attacker fewer pixels.
     """
-    judged = splits.fit[: tuning.SCOUT_IMAGES]
 
     @functools.cache
-    def doubt(view: float) -> float:
-        """The cross-entropy, as a share of a guess's."""
-        harden(trunk := make(view), splits.train, tuning.SCOUT_SAMPLES, 0, mirror, f"Trying a view of {view:.0%}")
-        logits = predict(trunk, judged.images())
-        return float(F.cross_entropy(logits, judged.labels())) / math.log(logits.shape[1])
+    def left(view: float) -> float:
+        harden(trunk := make(view), splits.train, samples, 0, mirror, f"Trying a view of {view:.0%}")
+        return doubt(trunk, splits.fit)
 
-    for view in tuning.VIEWS:
-        if doubt(view) <= tuning.MOST_DOUBT and doubt(view) <= doubt(1.0) + tuning.ADDED_DOUBT:
-            return view
-    return 1.0
+    for view in views:
+        if left(view) <= tuning.MOST_DOUBT and left(view) <= left(1.0) + tuning.ADDED_DOUBT:
+            return view, left(view)
+        if min(left(view), left(1.0)) > tuning.MOST_DOUBT + tuning.ADDED_DOUBT:
+            break
+    return 1.0, left(1.0)
+
+
+def doubt(trunk: Model, held_out: ImageSet) -> float:
+    """The cross-entropy, as a share of a guess's."""
+    judged = held_out[: tuning.SCOUT_IMAGES]
+    logits = torch.cat([predict(trunk, images) for images in judged.unit_batches()])
+    return float(F.cross_entropy(logits, judged.labels())) / math.log(logits.shape[1])
 
 
 def harden(

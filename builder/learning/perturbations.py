@@ -14,7 +14,7 @@ from builder.compute import Model, batch_size, in_mixed_precision
 from builder.images import augment
 from builder.images.augment import round_to
 from builder.images.image_set import ImageSet
-from builder.learning import tuning
+from builder.learning import benign, tuning
 from builder.progress import track
 
 STEPS = 4  # BIM's
@@ -27,15 +27,17 @@ class Bank:
     iterated: Tensor  # where BIM went from each image, as a share of its budget
 
     def perturb(self, count: int, families: Sequence[str], eps: float) -> tuple[Tensor, Tensor]:
-        """`count` images, and the same images perturbed in the style of the given attack families."""
+        """`count` images, and the same perturbed in the style of the given attack families. Large ones are cropped."""
         rows = torch.randint(len(self.sources), (count,))
         batch = self.sources[rows.numpy()]
-        images = batch.images()
-        slope, iterated = (values[rows].to(images) for values in (self.gradients, self.iterated))
-        region = augment.random_regions(images, batch.masks(), 0.5)
+        window = augment.random_window(batch.contract.shape[1:], (tuning.BRANCH_SIDE,) * 2)
+        images, masks = benign.from_other_sources(batch.images()[window]), batch.masks()
+        slope, iterated = (values[window][rows].to(images) for values in (self.gradients, self.iterated))
+        region = augment.random_regions(images, None if masks is None else masks[window], 0.5)
         change = torch.empty_like(images)
         # Dense attacks come in the most forms, so they get two parts.
         styles = [family for family in families for _ in range(2 if family == "dense" else 1)]
+        styles += ["disguised"] * 2 * ("dense" in families and augment.is_colour(images))
         for index, family in enumerate(styles):
             part = slice(index, None, len(styles))
             if len(images[part]):
@@ -81,6 +83,15 @@ def _dense(images: Tensor, slope: Tensor, iterated: Tensor, region: Tensor, eps:
     return direction * region * sizes
 
 
+def _disguised(images: Tensor, slope: Tensor, iterated: Tensor, region: Tensor, eps: float) -> Tensor:
+    """A change to the whole photograph, which is then hidden under noise or saved as a JPEG."""
+    change = iterated.lerp(iterated.sign(), augment.uniform(images, 0, 1)) * _log_uniform(images, eps / 2, 1.5 * eps)
+    saved = (images + change).clamp_(0, 1)
+    saved[1::2] = augment.add_noise(saved[1::2], augment.uniform(saved[1::2], eps / 2, 1.3 * eps))
+    saved[::2] = augment.jpeg(saved[::2], int(torch.randint(*tuning.JPEG_QUALITIES, ())))
+    return saved - images
+
+
 def _minimal(images: Tensor, slope: Tensor, iterated: Tensor, region: Tensor, eps: float) -> Tensor:
     return slope * region * _log_uniform(images, eps / 12, eps)
 
@@ -102,4 +113,4 @@ def _patch(images: Tensor, slope: Tensor, iterated: Tensor, region: Tensor, eps:
     return iterated * augment.random_boxes(images, 0.06, 0.3) * _log_uniform(images, 0.15, 1)
 
 
-_STYLES = {"dense": _dense, "minimal": _minimal, "sparse": _sparse, "patch": _patch}
+_STYLES = {"dense": _dense, "disguised": _disguised, "minimal": _minimal, "sparse": _sparse, "patch": _patch}

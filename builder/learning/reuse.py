@@ -4,13 +4,24 @@ from typing import Any
 
 import safetensors.torch
 
+from builder.learning.origins import origins
+from builder.learning.tuning import LARGEST_SIDE
 from builder.networks.pretrained import PretrainedTrunk
 from builder.networks.twin import Trunk, Twin
 from builder.subject.preflight import Subject
 from sdk.bundle import WEIGHTS, Bundle
 from sdk.errors import GuardError
 
-TRAINING_FACTS = ("transform", "harden", "pretrained_twin", "twin_width", "twin_eps", "twin_view")
+TRAINING_FACTS = (
+    "transform",
+    "harden",
+    "pretrained_twin",
+    "twin_width",
+    "twin_eps",
+    "twin_view",
+    "twin_sides",
+    "twin_is_tuned",
+)
 
 
 def twin_of(bundle: Bundle, subject: Subject) -> tuple[Twin, dict[str, Any]]:
@@ -20,7 +31,8 @@ def twin_of(bundle: Bundle, subject: Subject) -> tuple[Twin, dict[str, Any]]:
         raise GuardError(f"--twin-from {bundle.folder} was packed for other classes or another input. Use its flags.")
     about = manifest.about
     if about.pretrained_twin:
-        twin = Twin(shape, PretrainedTrunk(about.pretrained_twin, shape, count))
+        pairs = zip(origins(about.pretrained_twin), about.twin_sides or [LARGEST_SIDE], strict=False)
+        twin = Twin(shape, *(PretrainedTrunk(origin.blank(), shape, count, side) for origin, side in pairs))
     else:  # a keyed transform's tables are among the weights
         twin = Twin(shape, Trunk(shape, count, about.twin_width, b"", about.transform, about.twin_view or 1))
     weights = safetensors.torch.load(bundle.read(WEIGHTS)).items()
@@ -28,4 +40,4 @@ def twin_of(bundle: Bundle, subject: Subject) -> tuple[Twin, dict[str, Any]]:
         twin.load_state_dict({name.removeprefix("twin."): value for name, value in weights if name.startswith("twin.")})
     except RuntimeError:
         raise GuardError(f"--twin-from {bundle.folder} holds the twin of another release. Pack without it.") from None
-    return twin, {name: getattr(about, name) for name in TRAINING_FACTS}
+    return twin, {name: getattr(about, name) for name in TRAINING_FACTS} | {"twin_choice": "--twin-from keeps it"}

@@ -1,13 +1,14 @@
 """Brings scores of any unit to one scale: how rare they are among benign images."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from builder.learning import tuning
-from builder.networks.fusion import Fusion
+from builder.networks.fusion import FAR, Fusion
 
 NARROWEST = 1e-2  # for a score that hardly varies, so that rounding errors stay small beside it
 
@@ -19,9 +20,19 @@ def tail_scaling(benign: np.ndarray) -> tuple[float, float]:
     return scale, -scale * start
 
 
-def share_out(fusion: Fusion, rows: Tensor, strangeness: Tensor) -> Fusion:
-    """Scale the tests on benign images so that at any one threshold, each flags about its share of them."""
-    scales, offsets = torch.tensor([tail_scaling(test.numpy()) for test in fusion.tests(rows, strangeness).T]).T
-    fusion.scales = scales.contiguous()
-    fusion.offsets = offsets + torch.tensor([math.log(share / tuning.TAIL) for share in tuning.SHARES])
+def share_out(fusion: Fusion, rows: Tensor, strangeness: Tensor, cuts: Sequence[float] | None = None) -> Fusion:
+    """Scale the tests on benign images so that at any one threshold, each flags about its share of them.
+
+    `cuts` shares out the agreement test's part among its measures. Without them, it reads the twin's margin alone.
+    """
+    if cuts is not None:
+        fusion.cut_scales, fusion.cut_offsets = _shared(fusion.disagreements(rows), cuts)
+    fusion.scales, fusion.offsets = _shared(fusion.tests(rows, strangeness), tuning.SHARES)
     return fusion
+
+
+def _shared(scores: Tensor, shares: Sequence[float]) -> tuple[Tensor, Tensor]:
+    scales, offsets = torch.tensor([tail_scaling(column.numpy()) for column in scores.T]).T
+    return scales.contiguous(), offsets + torch.tensor(
+        [math.log(share / tuning.TAIL) if share else -FAR for share in shares]
+    )

@@ -1,6 +1,6 @@
 """The recipe's constants, each with its reason. What depends on `--effort` is in `builder.options`."""
 
-REVISION = 1  # names every cached stage: raise it with any change to what training or an attack computes
+REVISION = 2  # names every cached stage: raise it with any change to what training or an attack computes
 
 # Hardening
 HARDENING_BATCH = 64
@@ -20,11 +20,30 @@ ADDED_DOUBT = 0.1  # over the whole image's: short trainings differ by about hal
 SHORTEST_EPOCH = 1000  # a small set is repeated up to this, or the twin would get too few steps
 MIRROR_SAMPLE = 24, 96  # the fewest and most images on which the classifier shows whether mirroring keeps labels
 MIRROR_AGREEMENT = 0.9  # most photographs pass this, and writing does not
-DISTILLED_SHARE = 0.03  # of the twin's samples: each costs a pass through both large networks
+
+# Pretrained trunks
+SMALLEST_PRETRAINED = 32  # pixels a side: such networks shrink an image this many times
+FEWEST_TO_SCOUT = 2  # training images of each class, without which nothing can be learned from nothing
+FEWEST_TO_TUNE = 8  # of each class: with fewer, fine-tuning forgets more than it learns
+ACCURATE_SIDE, LARGEST_SIDE = (
+    128,
+    224,
+)  # small networks lose much below the first, and gain nothing past the second
+PRETRAINED_COST = 0.065  # of the classifier's multiply-accumulates: depthwise layers take twice their share of time
+HARDENED_SIDE = 112  # the hardened trunk gains more from longer training than from more pixels
+DISTILLED_PER_ATTACK_IMAGE = 10  # each costs one pass of the classifier
+SAME_CLASSES = 0.3  # the correlation of two networks' logits; it is about 0 for other classes, or another order
+TRANSFER_SHARES = 0.08, 0.35  # of a fresh trunk's samples: for the accurate trunk, and for the hardened one
+TRANSFER_VALUES = 5e8  # bounds the pixels that either trains on
+TRANSFER_BATCH = 32
+ACCURATE_RATE, HARDENED_RATE = 2e-4, 1e-3  # hardening must change the features, and accuracy must keep them
+TRANSFER_RAMP = 0.25  # of training, over which the budget rises
+SMOOTHING = 0.05  # of the labels: it keeps margins on one scale, and one-step attacks from losing their gradient
 
 # FED
 ENERGY_GAP = 4.0  # the least distance between the hinge's bounds, in nats
 BRANCH_BATCH = 40  # benign images, and as many perturbed ones
+BRANCH_SIDE = 128  # the branch is convolutional, so it learns as well from crops of larger images
 PAIRED = 14  # of those benign images are the originals of perturbed ones, so that only the perturbation differs
 JPEG_QUALITIES = 60, 96  # what cameras and messengers save
 SMALL_SIDE = 64  # a step on such images is cheap and shows the energy branch few patches, so it gets twice the steps
@@ -37,6 +56,9 @@ CLASSIFIER_FED_SHARE = 0.2  # of the twin's FED steps: each runs the large netwo
 # Of the false alarms: agreement, texture, familiarity. Only agreement hinders an attacker who holds the bundle, and
 # it gains from every flag that it is allowed. What the other two catch mostly lies far from clean images.
 SHARES = 0.7, 0.25, 0.05
+# Of the agreement test's, with one pretrained trunk and with two: the margin, the divergence, the hardened margin.
+# The first two stop the attacker who knows only the classifier, who is the commoner.
+CUTS = {1: (0.5, 0.5, 0.0), 2: (0.3, 0.3, 0.4)}
 TAIL = 0.1  # the share of benign images from which a score's exponential tail is estimated
 FAMILIAR_IMAGES = 4000  # enough for the covariance of some hundreds of features
 RIDGE = 0.01  # of a feature's variance: directions with less would magnify the differences between runtimes

@@ -12,12 +12,12 @@ def pixel_statistics(images: Tensor) -> Tensor:
     """Each channel's brightness, and the logarithm of its contrast in each octave. Noise and blanks stand out."""
     brightness = images.mean((2, 3), keepdim=True)
     rest, powers = images - brightness, []
-    for band in range(BANDS + 1):
-        powers.append((rest * rest).mean((2, 3)))
-        if band < BANDS and min(rest.shape[2:]) >= 4:
-            rest = F.avg_pool2d(rest, 2)
-    total = torch.stack(powers, 1)
-    octaves = torch.cat([(total[:, :-1] - total[:, 1:]).relu(), total[:, -1:]], 1)
+    for _ in range(BANDS):
+        side = 2 if min(rest.shape[2:]) >= 4 else 1
+        # Each block's variance first: the difference of two whole means would drown in rounding on a smooth image.
+        squares, rest = F.avg_pool2d(rest * rest, side), F.avg_pool2d(rest, side)
+        powers.append((squares - rest * rest).mean((2, 3)).relu())
+    octaves = torch.stack([*powers, (rest * rest).mean((2, 3))], 1)
     return torch.cat([brightness.flatten(1), (octaves + FLOOR).log().flatten(1)], 1)
 
 

@@ -114,11 +114,14 @@ class Twin(nn.Module):
     """The trunk gives class log-probabilities. The branch adds one value to all of them, and so sets the energy.
 
     Hardening makes a network blind to small changes and FED makes it alert to them, so each has its own weights.
+    On photographs, no small trunk is both accurate and hardened, so there a second one is.
     """
 
-    def __init__(self, shape: tuple[int, int, int], trunk: Trunk | PretrainedTrunk) -> None:
+    def __init__(
+        self, shape: tuple[int, int, int], trunk: Trunk | PretrainedTrunk, hardened: PretrainedTrunk | None = None
+    ) -> None:
         super().__init__()
-        self.trunk, self.familiarity = trunk, Familiarity(shape[0], trunk.feature_count)
+        self.trunk, self.hardened, self.familiarity = trunk, hardened, Familiarity(shape[0], trunk.feature_count)
         level = nn.Linear(2 * BRANCH_WIDTH, 1)
         nn.init.zeros_(level.weight)
         texture = Texture(shape, BRANCH_WIDTH, block_size(*shape[1:]))
@@ -132,7 +135,8 @@ class Twin(nn.Module):
             level,
         )
 
-    def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        """The twin's logits, and the image's strangeness."""
+    def forward(self, images: Tensor) -> tuple[Tensor, ...]:
+        """The twin's logits, the image's strangeness, and the class scores of the second trunk if there is one."""
         scores, features = self.trunk.look(images)
-        return scores.log_softmax(1) + self.branch(images), self.familiarity(images, features)
+        seen = scores.log_softmax(1) + self.branch(images), self.familiarity(images, features)
+        return seen if self.hardened is None else (*seen, self.hardened(images))

@@ -8,32 +8,18 @@ import zipfile
 from pathlib import Path
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
 from builder.subject.checkpoints import load_weights
+from builder.subject.placement import Exported
 from sdk import backends
 from sdk.backends.graphs import using_jit
+from sdk.backends.scripts import load_script
 from sdk.errors import GuardError
 
 SPEC_FORMS = "torchvision:NAME, timm:NAME, file.py:factory, package.module:factory, a TorchScript .pt or a .pt2"
 # With their published weights, torchvision rescales the input of these two. Their auxiliary heads serve only training.
 TORCHVISION_OPTIONS = {name: {"aux_logits": False, "init_weights": False} for name in ("googlenet", "inception_v3")}
-
-
-class Exported(nn.Module):
-    """An exported program, which raises on `eval()` because its mode is fixed."""
-
-    def __init__(self, path: Path) -> None:
-        super().__init__()
-        self.program = torch.export.load(path).module(check_guards=False)  # the guards pin the example's batch size
-
-    def forward(self, images: Tensor) -> Any:
-        return self.program(images)
-
-    def train(self, mode: bool = True) -> "Exported":
-        self.training = mode
-        return self
 
 
 def load_model(spec: str, weights: Path | None, weights_key: str | None = None) -> nn.Module:
@@ -71,7 +57,7 @@ def _from_file(path: Path) -> nn.Module:
     if not path.is_file():
         raise GuardError(f"The model file {path} does not exist.")
     if path.suffix == ".pt2":
-        return Exported(path)
+        return Exported(path.read_bytes())
     if not zipfile.is_zipfile(path) or not any(zipfile.Path(path).glob("*/constants.pkl")):
         raise GuardError(
             f"{path} is not a TorchScript file. If it holds weights, pass it as --weights and name the architecture "
@@ -80,7 +66,7 @@ def _from_file(path: Path) -> nn.Module:
     if not backends.is_installed("torchscript"):
         raise GuardError(f"{path} is TorchScript, but {backends.NO_TORCHSCRIPT}.")
     with using_jit():
-        return torch.jit.load(path, map_location="cpu")
+        return load_script(path.read_bytes(), "cpu")
 
 
 def _import(origin: str) -> Any:

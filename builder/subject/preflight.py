@@ -17,6 +17,7 @@ from builder.images.sources import Source
 from builder.options import Options
 from builder.subject import alternatives, pipeline
 from builder.subject.classifier import Classifier
+from builder.subject.placement import place
 from sdk import parity
 from sdk.contract import Contract
 from sdk.errors import GuardError
@@ -43,6 +44,7 @@ def examine(
     holdout = sources[0]
     first = pipeline.first_images(holdout, pipeline.input_channels(network))
     options = pipeline.complete(options, network, first, is_pretrained)
+    network = network if device.type == "cpu" else place(network, device)
     classifier = Classifier(network, options.mean or (0.0,), options.std or (1.0,), bgr=options.bgr).to(device)
     contract = _find_contract(classifier, first, options)
     _check_options(options, contract)
@@ -101,14 +103,8 @@ def examine(
 
 def _check_options(options: Options, contract: Contract) -> None:
     """Those that depend on the images, and would not be used until after some training."""
-    if contract.levels is not None and options.eps * contract.levels < 1 - 1e-6:
-        raise GuardError(f"--eps {options.eps:g} is less than one step of these pixels, 1/{contract.levels}. Raise it.")
-    if options.pretrained_twin:
-        import timm
-
-        origin, _, name = options.pretrained_twin.partition(":")
-        if origin != "timm" or not (":" in name or timm.is_model(name)) or contract.channels not in (1, 3):
-            raise GuardError("--pretrained-twin takes timm:NAME of a model that timm has, and grey or colour images.")
+    if contract.levels is not None and options.eps_for(contract) * contract.levels < 1 - 1e-6:
+        raise GuardError(f"--eps is less than one step of these pixels, 1/{contract.levels}. Raise it.")
 
 
 def _across_classes(source: Source) -> list[int]:

@@ -11,11 +11,12 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from sdk.arrays import Array
+from sdk.bands import COST
 from sdk.bundle import EXPORTED, TORCHSCRIPT, Bundle, guard_onnx
 from sdk.errors import GuardError
 
 PRECISIONS = {  # fastest on a CPU first
-    "openvino": ("fp32", "int8"),
+    "openvino": ("fp32", "bf16", "int8"),
     "onnx": ("fp32", "fp16", "int8"),
     "torchscript": ("fp32", "fp16"),
     "torch": ("fp32", "fp16"),
@@ -52,8 +53,19 @@ class Backend(Protocol):
 
 
 def variant(backend: str, precision: str) -> str:
-    """The name of the calibration to use. Runtimes round int8 differently, so each has its own."""
-    return f"int8-{backend}" if precision == "int8" else precision
+    """The name of the calibration to use. Runtimes round int8 and bf16 differently, so each has its own."""
+    return f"{precision}-{backend}" if precision in ("int8", "bf16") else precision
+
+
+def first_passes(bundle: Bundle, backend: Backend) -> list[str]:
+    """The low precisions that save time on this backend's device, the cheapest with its reruns first."""
+    bands = {
+        precision: bundle.manifest.bands[variant(backend.name, precision)]
+        for precision in PRECISIONS[backend.name]
+        if variant(backend.name, precision) in bundle.manifest.bands
+        and (precision == "fp16") == (backend.device != "cpu")
+    }
+    return sorted(bands, key=lambda precision: COST[precision] + bands[precision].reruns)
 
 
 @functools.cache

@@ -14,7 +14,9 @@ import torch
 from torch import Tensor, nn
 
 from sdk.backends import runs_torchscript
+from sdk.backends.scripts import load_script
 from sdk.bundle import EXPORTED, TORCHSCRIPT, WEIGHTS, Bundle
+from sdk.manifest import Manifest
 
 WEIGHT_NAMES = "weight_names.json"  # inside each exported program: its leading inputs
 
@@ -24,7 +26,7 @@ _loading = threading.RLock()  # neither concurrent loads nor warning filters are
 class Parts(nn.Module):
     """The whole scoring. The twin gives its logits and the image's strangeness, the fusion the score and the tests.
 
-    In format 1, each of the two gives only the first.
+    A twin with a second trunk also gives its class scores. In format 1, each of the two gives only the first.
     """
 
     def __init__(self, classifier: Any, twin: Any, fusion: Any) -> None:
@@ -46,11 +48,12 @@ class Parts(nn.Module):
 class Differentiable(nn.Module):
     """What `Guard.differentiable` gives: one output from each part, and three from the whole."""
 
-    def __init__(self, parts: Parts, is_format_1: bool) -> None:
+    def __init__(self, parts: Parts, manifest: Manifest) -> None:
         super().__init__()
+        is_format_1, trunks = manifest.format_version == 1, len(manifest.about.twin_sides or [0])
         self.parts, self.classifier, self.training = parts, parts.classifier, False
         self.twin = parts.twin if is_format_1 else _TwinLogits(parts.twin)
-        self.fusion = parts.fusion if is_format_1 else _ScoreOfLogits(parts.fusion)
+        self.fusion = parts.fusion if is_format_1 else _ScoreOfLogits(parts.fusion, trunks)
 
     def forward(self, images: Tensor) -> tuple[Tensor, ...]:
         return self.parts(images)[:3]
@@ -66,14 +69,14 @@ class _TwinLogits(nn.Module):
 
 
 class _ScoreOfLogits(nn.Module):
-    """Logits do not show how strange the image is, so it is taken to be familiar."""
+    """Logits do not show how strange the image is, so it counts as familiar. Both trunks count as one."""
 
-    def __init__(self, fusion: nn.Module) -> None:
+    def __init__(self, fusion: nn.Module, trunks: int) -> None:
         super().__init__()
-        self.fusion = fusion
+        self.fusion, self._others = fusion, trunks - 1
 
     def forward(self, logits: Tensor, twin_logits: Tensor) -> Tensor:
-        return self.fusion(logits, twin_logits, torch.zeros_like(logits[:, 0]))[0]
+        return self.fusion(logits, twin_logits, torch.zeros_like(logits[:, 0]), *[twin_logits] * self._others)[0]
 
 
 def load_parts(bundle: Bundle, device: str | torch.device) -> Parts:
@@ -90,7 +93,7 @@ def load_parts(bundle: Bundle, device: str | torch.device) -> Parts:
 
 def _load_torchscript(graph: bytes, weights: dict[str, Tensor], device: str | torch.device) -> Parts:
     with using_jit():
-        module = torch.jit.load(io.BytesIO(graph), map_location=device).eval()
+        module = load_script(graph, device).eval()
     for name in module.state_dict():
         set_tensor(module, name, weights[name])
     return Parts(module.classifier, module.twin, module.fusion)

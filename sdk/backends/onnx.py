@@ -3,6 +3,8 @@
 import functools
 import os
 from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -25,8 +27,9 @@ class Backend:
         kind, _, index = runtime.device.partition(":")
         on_cuda = [("CUDAExecutionProvider", {"device_id": int(index or 0)})]
         self._providers = runtime.providers or (on_cuda if kind == "cuda" else ["CPUExecutionProvider"])
-        self._threads = runtime.threads or 0
-        self._guard = self._session(bundle.read(guard_onnx(runtime.precision)))
+        self._threads, graph = runtime.threads or 0, bundle.read(guard_onnx(runtime.precision))
+        self._providers = [_with_engine_cache(provider, bundle, runtime.precision) for provider in self._providers]
+        self._guard = self._session(graph)
         self._detector_graph = bundle.read(DETECTOR_ONNX)
         self.device = f"cuda:{index or 0}" if self._guard.get_providers()[0] in ON_CUDA else "cpu"
 
@@ -51,6 +54,17 @@ class Backend:
         _require(wanted, session.get_providers())  # onnxruntime falls back to the CPU silently
         session.disable_fallback()
         return session
+
+
+def _with_engine_cache(provider: Any, bundle: Bundle, precision: str) -> Any:
+    """TensorRT takes minutes to build an engine. Engines hold the weights, so their folder is private."""
+    name, options = (provider, {}) if isinstance(provider, str) else provider
+    if name != "TensorrtExecutionProvider" or any(key.startswith("trt_engine_cache") for key in options):
+        return provider
+    graph = bundle.manifest.files[guard_onnx(precision)]["sha256"]
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "advguard", graph[:32])
+    folder.mkdir(0o700, parents=True, exist_ok=True)
+    return name, {"trt_engine_cache_enable": True, "trt_engine_cache_path": str(folder), **options}
 
 
 def _require(wanted: list[str], available: list[str]) -> None:

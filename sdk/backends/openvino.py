@@ -1,5 +1,6 @@
 """The OpenVINO backend: the bundle's ONNX graphs on a CPU."""
 
+import functools
 import os
 import sys
 import threading
@@ -39,15 +40,23 @@ def _refuse_after_fork() -> None:
 class _Graph:
     """Compiled on first use: once for single images, where fixed shapes are faster, and once for any batch."""
 
-    def __init__(self, content: bytes, threads: int | None) -> None:
+    def __init__(self, content: bytes, threads: int | None, in_bf16: bool = False) -> None:
+        """`in_bf16` keeps only the classifier: the twin's texture would drown in its rounding."""
         _refuse_after_fork()
-        self._core = openvino.Core()
-        self._model = self._core.read_model(content)
+        self._core, self._content, self._in_bf16 = openvino.Core(), content, in_bf16
         # Without the precision hint, OpenVINO computes in bfloat16 where it can, and labels change.
-        self._settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": threads or 0}
+        self._settings = {
+            "INFERENCE_PRECISION_HINT": "bf16" if in_bf16 else "f32",
+            "INFERENCE_NUM_THREADS": threads or 0,
+        }
         self._settings["ENABLE_CPU_PINNING"] = False
         self._requests: dict[bool, Any] = {}
         self._lock = threading.Lock()  # a request serves one call at a time, on all its threads
+
+    @functools.cached_property
+    def _model(self) -> Any:
+        model, self._content = self._core.read_model(self._content), b""
+        return openvino.Model(model.get_results()[:1], model.get_parameters()) if self._in_bf16 else model
 
     def _request(self, shapes: Sequence[tuple[int, ...]]) -> Any:
         is_single = shapes[0][0] == 1
@@ -68,15 +77,24 @@ class Backend:
     adopt = staticmethod(to_numpy)
 
     def __init__(self, bundle: Bundle, runtime: Runtime) -> None:
-        self._guard = _Graph(bundle.read(guard_onnx(runtime.precision)), runtime.threads)
+        self._in_bf16 = runtime.precision == "bf16"
+        if self._in_bf16 and not has_bf16():
+            raise GuardError("This CPU has no bfloat16.")
+        self.first_graph = _Graph(bundle.read(guard_onnx(runtime.precision)), runtime.threads, self._in_bf16)
         self._detector = _Graph(bundle.read(DETECTOR_ONNX), runtime.threads)
 
     def run(self, images: np.ndarray, logits: np.ndarray | None) -> Sequence[np.ndarray]:
-        return self._guard.run(images) if logits is None else (logits, *self._detector.run(images, logits))
+        if logits is None and self._in_bf16:
+            (logits,) = self.first_graph.run(images)
+        return self.first_graph.run(images) if logits is None else (logits, *self._detector.run(images, logits))
 
 
-def rehearse(path: str, *shape: int) -> None:
+def has_bf16() -> bool:
+    return "BF16" in openvino.Core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+
+
+def rehearse(path: str, precision: str, *shape: str) -> None:
     """Compile and run a graph in both forms. `pack` calls this in a process that it can afford to lose."""
-    graph = _Graph(Path(path).read_bytes(), None)
+    graph = _Graph(Path(path).read_bytes(), None, precision == "bf16")
     for batch in (1, 2):
-        graph.run(np.zeros((batch, *shape), np.float32))
+        graph.run(np.zeros((batch, *map(int, shape)), np.float32))

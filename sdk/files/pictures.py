@@ -41,7 +41,9 @@ def from_pillow(image: Image.Image, channels: int | None) -> Raster:
 
 
 def frame_pixels(image: Image.Image, channels: int | None) -> Raster:
-    image = ImageOps.exif_transpose(image)
+    image.load()  # a PNG's orientation may follow its pixels
+    if image.getexif().get(ORIENTATION_TAG, 1) != 1:  # Pillow would copy an upright photograph too
+        image = ImageOps.exif_transpose(image)
     if image.mode == "I":  # how Pillow holds some 16-bit files
         pixels = np.atleast_3d(np.asarray(image))
         return Raster(pixels.astype(np.uint16) if pixels.min() >= 0 and pixels.max() <= 65535 else pixels)
@@ -49,7 +51,8 @@ def frame_pixels(image: Image.Image, channels: int | None) -> Raster:
         if image.mode in ("P", "PA"):
             image = image.convert("RGBA")
         grey = channels == 1 or image.mode in ("1", "L", "LA")
-        image = image.convert("L" if grey else "RGBA" if image.mode == "RGBA" else "RGB")
+        mode = "L" if grey else "RGBA" if image.mode == "RGBA" else "RGB"
+        image = image if image.mode == mode else image.convert(mode)
     return Raster(np.atleast_3d(np.asarray(image)))
 
 

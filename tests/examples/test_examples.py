@@ -10,6 +10,7 @@ from pathlib import Path
 import httpx
 import pyarrow.parquet
 import pytest
+import torch
 import uvicorn
 from conftest import TINY, write_folder
 from torch import nn
@@ -51,6 +52,22 @@ def test_mstar_on_digits(example, splits, tmp_path, monkeypatch):
     folders = [write_folder(tmp_path / name, *splits[name]) for name in ("train", "holdout")]
     printed = example("mstar.py", *folders, tmp_path / "out", "--size", 16, "--epochs", 3, "--effort", "quick")
     assert "Holds the whole bundle" in printed and (tmp_path / "out/report/report.html").exists()
+
+
+def test_photographs_on_digits(example, model, splits, tmp_path):
+    (tmp_path / "net.py").write_text(
+        "from builder.commands.demo import *\n"
+        "def make():\n"
+        "    return nn.Sequential(nn.Conv2d(3, 1, 1), train_classifier(*digits()[0], epochs=0))"
+    )
+    network = nn.Sequential(nn.Conv2d(3, 1, 1), model)
+    network[0].weight.data = torch.tensor([0.229, 0, 0]).view(1, 3, 1, 1)  # undoes the normalisation
+    network[0].bias.data.fill_(0.485)
+    torch.save(network.state_dict(), tmp_path / "weights.pt")
+    photos = write_folder(tmp_path / "photos", *splits["holdout"])
+    flags = "--model", f"{tmp_path}/net.py:make", "--size", 16, "--effort", "quick"
+    printed = example("photographs.py", photos, tmp_path / "weights.pt", tmp_path / "out", *flags)
+    assert "Judgement" in printed and (tmp_path / "out/report/report.html").exists()
 
 
 def test_red_team(example, bundle, test_folder):

@@ -1,6 +1,7 @@
 import json
 import re
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -22,7 +23,9 @@ def test_every_part_of_the_detection_benchmark_runs(splits, tmp_path, monkeypatc
 
     monkeypatch.setattr(networks, "build", small)
     monkeypatch.setattr(peers, "ART_EPOCHS", 1)
-    monkeypatch.setitem(experiment.CONTRACTS, "mstar", Contract(1, 16, 16))
+    monkeypatch.setitem(
+        experiment.DATA_SETS, "mstar", replace(experiment.DATA_SETS["mstar"], contract=Contract(1, 16, 16))
+    )
     monkeypatch.setitem(options.EFFORTS, "default", TINY)
     for split, count in (("train", 600), ("holdout", 140), ("test", 80)):
         images, labels = (part[:count] for part in splits[split])
@@ -50,13 +53,13 @@ def test_every_part_of_the_detection_benchmark_runs(splits, tmp_path, monkeypatc
         "--fed-epochs",
         0.3,
         "--parts",
-        ",".join(cli.PARTS),
+        ",".join(parts := [part for part in cli.PARTS if part != "sources"]),
         "--device",
         "cpu",
     ]
     assert cli.main([str(word) for word in arguments + scale]) == 0
     results = json.loads((tmp_path / "out/mstar-resnet34.json").read_text())
-    assert set(results) == set(cli.PARTS)
+    assert set(results) == set(parts)
     assert {"ED", "STD", "LID", "Mahalanobis", "ART", "pytorch-ood KNN"} <= set(results["baselines"]["methods"])
     assert results["baselines"]["methods"]["ED"]["auroc"] == pytest.approx(
         results["baselines"]["methods"]["pytorch-ood energy"]["auroc"], abs=1e-3

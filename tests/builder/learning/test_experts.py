@@ -36,7 +36,7 @@ def test_overconfidence_is_flagged_without_any_example_of_it():
 def test_each_test_takes_about_its_share_and_none_excuses_another():
     with seeded(0):
         head = fit_experts(shifted(), {"a": shifted(twin_energy=4)}, ["twin energy"])
-        rows = torch.empty(40_000, len(FEATURES)).exponential_() * torch.tensor([-3.0, 0.5, 1, 1, 1])
+        rows = torch.empty(40_000, len(FEATURES)).exponential_() * torch.tensor([-3.0, 0.5, 1, 1, 1, 1, 0])
         strangeness = 20 * torch.empty(40_000).exponential_()
     tests = share_out(head, rows, strangeness).tests(rows, strangeness)
     shares = (tests > tests.amax(1).quantile(0.95)).float().mean(0) / 0.05

@@ -53,9 +53,7 @@ def test_hardening_holds_back_where_nothing_can_be_learned(train):
 
 
 @pytest.mark.parametrize(("corner", "view"), [(8, 0.5), (0, 1)])
-def test_the_view_holds_the_subject(splits, corner, view, monkeypatch):
-    monkeypatch.setattr(tuning, "SCOUT_SAMPLES", 2560)
-    monkeypatch.setattr(tuning, "VIEWS", [0.5])
+def test_the_view_holds_the_subject(splits, corner, view):
     images, labels = splits["train"]
     scenes = torch.zeros(len(images), 1, 32, 32, dtype=torch.uint8)
     scenes[..., corner : corner + 16, 8:24] = images
@@ -63,7 +61,7 @@ def test_the_view_holds_the_subject(splits, corner, view, monkeypatch):
     data = decode_labelled(open_source((scenes, labels)), Contract(1, 32, 32), CPU)
     with seeded(0):
         make = partial(Trunk, (1, 32, 32), 10, 16, b"", "none")
-        assert hardening.choose_view(make, Splits(data[100:], data[:100], data[:0], 0), False) == view
+        assert hardening.choose_view(make, Splits(data[100:], data[:100], data[:0], 0), False, [0.5], 2560)[0] == view
 
 
 def test_masks_move_with_their_images(splits, tmp_path):
