@@ -14,6 +14,7 @@ from onnxruntime.transformers.float16 import convert_float_to_float16
 from onnxruntime.transformers.onnx_model import OnnxModel
 
 from builder.bundling.onnx_graphs import classifier_of, write_joined
+from builder.bundling.rounding import round_weights
 from sdk.bundle import guard_onnx
 
 
@@ -45,6 +46,7 @@ def _to_int8(classifier: onnx.ModelProto, images: np.ndarray, folder: Path) -> o
     Weights get seven bits, so that their products cannot saturate on a CPU without VNNI.
     """
     last = [node.name for node in classifier.graph.node if node.op_type in ("Gemm", "MatMul")][-1:]
+    round_weights(classifier, images)
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         onnx.save(classifier, path := Path(scratch, "fp32.onnx"))
         quantization.quantize_static(

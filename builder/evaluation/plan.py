@@ -18,6 +18,7 @@ class Plan:
     surrogate_samples: int = 150_000
     every_image: bool = False  # whether joint attacks also run where even dictated logits would be flagged
     attackers: Sequence[str] = ("classifier", "no_key", "queries", "bundle")
+    budgets: tuple[float, ...] = (0.5, 1, 2)  # times the bundle's
 
 
 PLANS = {
@@ -47,3 +48,6 @@ PLANS = {
         every_image=True,
     ),
 }
+
+LARGE_IMAGE = 2**16  # values: every pass over such an image costs so much that `quick` makes fewer
+QUICK_WHEN_LARGE = {"budgets": (1,), "steps": 40, "queries": 300, "query_images": 2, "surrogate_samples": 6000}

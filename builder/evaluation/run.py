@@ -19,7 +19,7 @@ from builder.evaluation.changes import UNFAMILIAR, corruptions
 from builder.evaluation.contest import contest
 from builder.evaluation.findings import ATTACKERS, Findings
 from builder.evaluation.ledger import Arena
-from builder.evaluation.plan import PLANS, Plan
+from builder.evaluation.plan import LARGE_IMAGE, PLANS, QUICK_WHEN_LARGE, Plan
 from builder.evaluation.surrogate import train_surrogate
 from builder.images import labels
 from builder.images.augment import round_to
@@ -62,14 +62,15 @@ def evaluate(
         for name, value in (("images", images), ("queries", queries), ("attackers", attackers))
         if value is not None
     }
-    plan = replace(plan, **asked)  # type: ignore[arg-type]
-    if not plan.attackers or set(plan.attackers) - ATTACKERS.keys():
+    if attackers is not None and (not attackers or set(attackers) - ATTACKERS.keys()):
         raise GuardError(f"--attackers takes one or more of {', '.join(ATTACKERS)}.")
     place = resolve_device(device)
     guard = Guard.load(bundle, place, public_key=public_key, threads=torch.get_num_threads())
     assert guard.bundle is not None
     manifest = guard.bundle.manifest
-    budgets = _budgets(eps, manifest.about.eps, guard.contract.levels)
+    is_large = effort == "quick" and math.prod(guard.contract.shape) > LARGE_IMAGE
+    plan = replace(plan, **(QUICK_WHEN_LARGE if is_large else {}) | asked)  # type: ignore[arg-type]
+    budgets = _budgets(eps, [factor * manifest.about.eps for factor in plan.budgets], guard.contract.levels)
     most = MOST_VALUES // (len(budgets) * math.prod(guard.contract.shape))
     if not 0 < plan.images <= most or plan.queries < 0:
         raise GuardError(f"At this image size --images must lie between 1 and {most}, and --queries be 0 or more.")
@@ -131,10 +132,10 @@ def evaluate(
     return findings
 
 
-def _budgets(asked: float | Sequence[float] | None, packed: float, levels: int | None) -> list[float]:
+def _budgets(asked: float | Sequence[float] | None, usual: list[float], levels: int | None) -> list[float]:
     smallest = 1 / levels if levels else 1e-9
     if asked is None:
-        return sorted({min(max(packed * factor, smallest), 1.0) for factor in (0.5, 1, 2)})
+        return sorted({min(max(budget, smallest), 1.0) for budget in usual})
     budgets = sorted({asked} if isinstance(asked, int | float) else set(asked))
     if not budgets or budgets[0] < smallest - 1e-12 or budgets[-1] > 1:
         raise GuardError("Each --eps must lie between one pixel level and 1, as 8/255 does.")

@@ -61,5 +61,5 @@ class Evidence:
         """`allowed` limits the features of the texture test."""
         # The bundle's holder can shape the divergence, so a hardened trunk's margin is better alone.
         allowed = [name for name in allowed if self.pretrained_trunks or name != "divergence"]
-        experts = fit_experts(self.benign, self.attacked, allowed)
-        return share_out(experts, self.benign, self.strangeness, tuning.CUTS.get(self.pretrained_trunks))
+        experts = fit_experts(self.benign, self.attacked, allowed, flags_ties=self.pretrained_trunks == 1)
+        return share_out(experts, self.benign, self.strangeness, self.pretrained_trunks)

@@ -20,14 +20,15 @@ def tail_scaling(benign: np.ndarray) -> tuple[float, float]:
     return scale, -scale * start
 
 
-def share_out(fusion: Fusion, rows: Tensor, strangeness: Tensor, cuts: Sequence[float] | None = None) -> Fusion:
+def share_out(fusion: Fusion, rows: Tensor, strangeness: Tensor, pretrained_trunks: int = 0) -> Fusion:
     """Scale the tests on benign images so that at any one threshold, each flags about its share of them.
 
-    `cuts` shares out the agreement test's part among its measures. Without them, it reads the twin's margin alone.
+    With pretrained trunks, the agreement test's share is split among its measures. Otherwise the margin has it all.
     """
-    if cuts is not None:
+    if cuts := tuning.CUTS.get(pretrained_trunks):
         fusion.cut_scales, fusion.cut_offsets = _shared(fusion.disagreements(rows), cuts)
-    fusion.scales, fusion.offsets = _shared(fusion.tests(rows, strangeness), tuning.SHARES)
+    shares = tuning.PAIR_SHARES if pretrained_trunks == 2 else tuning.SHARES
+    fusion.scales, fusion.offsets = _shared(fusion.tests(rows, strangeness), shares)
     return fusion
 
 

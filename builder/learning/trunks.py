@@ -76,7 +76,7 @@ class Trunks:
         is_tuned = self._images_per_class >= tuning.FEWEST_TO_TUNE
         if is_tuned and self._hardening_eps:
             sides.append(min(tuning.HARDENED_SIDE, sides[0]))
-            trunks.append(self._distilled(self._origins[1], sides[1]))
+            trunks.append(self._headless(self._origins[1].load(), sides[1]))
         training = [
             (trunk, is_tuned * int(min(share * self._samples, tuning.TRANSFER_VALUES / math.prod(trunk.size))), harden)
             for trunk, share, harden in zip(trunks, tuning.TRANSFER_SHARES, (False, True), strict=False)
@@ -104,11 +104,17 @@ class Trunks:
         inputs = job.inputs(job.splits.train, job.secret, self._origins, trunk.size, samples, self._mirror)
         trunk.load_state_dict(job.stages.run("hardened-trunk" if harden else "accurate-trunk", inputs, train))
 
-    def _distilled(self, origin: Origin, side: int) -> PretrainedTrunk:
-        job, network = self.job, origin.load().requires_grad_(False)
-        own_head = network.get_classifier()
-        trunk = PretrainedTrunk(network, self._shape, len(job.subject.classes), side).to(job.splits.train.device)
-        set_layout(trunk, torch.channels_last)
+    def _headless(self, network: Any, side: int) -> PretrainedTrunk:
+        trunk = PretrainedTrunk(network, self._shape, len(self.job.subject.classes), side)
+        set_layout(trunk.to(self.job.splits.train.device).requires_grad_(False), torch.channels_last)
+        trunk.head.weight.zero_()
+        return trunk
+
+    @cached_property
+    def _accurate(self) -> PretrainedTrunk:
+        """Not yet fine-tuned."""
+        job, network = self.job, self._origins[0].load()
+        own_head, trunk = network.get_classifier(), self._headless(network, self._accurate_side)
         count = max(tuning.DISTILLED_PER_ATTACK_IMAGE * job.attack_count, 10 * len(job.subject.classes))
         images = job.splits.train[np.random.default_rng(0).permutation(len(job.splits.train))[:count]]
 
@@ -139,10 +145,6 @@ class Trunks:
         inputs = self._fresh_inputs, job.options.seed, job.splits.fit.fingerprint(), self._views, samples
         view, doubt = job.stages.run("view", inputs, scout)["found"].tolist()
         return view, doubt
-
-    @cached_property
-    def _accurate(self) -> PretrainedTrunk:
-        return self._distilled(self._origins[0], self._accurate_side)
 
     @cached_property
     def _accurate_side(self) -> int:

@@ -30,10 +30,12 @@ ACCURATE_SIDE, LARGEST_SIDE = (
     224,
 )  # small networks lose much below the first, and gain nothing past the second
 PRETRAINED_COST = 0.065  # of the classifier's multiply-accumulates: depthwise layers take twice their share of time
-HARDENED_SIDE = 112  # the hardened trunk gains more from longer training than from more pixels
+HARDENED_SIDE = 112  # fewer pixels give an attacker less to work with
 DISTILLED_PER_ATTACK_IMAGE = 10  # each costs one pass of the classifier
 SAME_CLASSES = 0.3  # the correlation of two networks' logits; it is about 0 for other classes, or another order
-TRANSFER_SHARES = 0.08, 0.35  # of a fresh trunk's samples: for the accurate trunk, and for the hardened one
+# Of a fresh trunk's samples: for the accurate trunk, and for the hardened one. Trained longer, the second grows sure of
+# its mistakes, and its cut has to be laxer.
+TRANSFER_SHARES = 0.08, 0.17
 TRANSFER_VALUES = 5e8  # bounds the pixels that either trains on
 TRANSFER_BATCH = 32
 ACCURATE_RATE, HARDENED_RATE = 2e-4, 1e-3  # hardening must change the features, and accuracy must keep them
@@ -56,13 +58,13 @@ CLASSIFIER_FED_SHARE = 0.2  # of the twin's FED steps: each runs the large netwo
 # Of the false alarms: agreement, texture, familiarity. Only agreement hinders an attacker who holds the bundle, and
 # it gains from every flag that it is allowed. What the other two catch mostly lies far from clean images.
 SHARES = 0.7, 0.25, 0.05
+PAIR_SHARES = 0.85, 0.12, 0.03  # with two trunks: the accurate one needs few flags, and the hardened one all it can get
 # Of the agreement test's, with one pretrained trunk and with two: the margin, the divergence, the hardened margin.
-# The first two stop the attacker who knows only the classifier, who is the commoner.
-CUTS = {1: (0.5, 0.5, 0.0), 2: (0.3, 0.3, 0.4)}
+CUTS = {1: (0.2, 0.8, 0.0), 2: (0.1, 0.15, 0.75)}
 TAIL = 0.1  # the share of benign images from which a score's exponential tail is estimated
 FAMILIAR_IMAGES = 4000  # enough for the covariance of some hundreds of features
 RIDGE = 0.01  # of a feature's variance: directions with less would magnify the differences between runtimes
 BENIGN_PER_ATTACK_IMAGE = 10  # a benign image costs one pass, and a set of attacks about a hundred
 FEWEST_FOR_OWN_EXPERT = 20  # kinds with fewer examples share an expert with their family
 FEWEST_EXAMPLES = 3  # for any expert
-OVERCONFIDENT_ODDS = -1.3  # at the start of the tail; even odds then lie beyond all but 3% of benign images
+UNUSUAL_ODDS = -1.3  # at the start of the tail; even odds then lie beyond all but 3% of benign images

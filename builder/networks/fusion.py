@@ -76,7 +76,9 @@ class Fusion(nn.Module):
     def forward(
         self, logits: Tensor, twin_logits: Tensor, strangeness: Tensor, *hardened: Tensor
     ) -> tuple[Tensor, Tensor]:
-        tests = self.tests(features(logits, twin_logits, *hardened), strangeness)
+        # Tracing orders a part's inputs, and the outputs that feed them, by their first use.
+        logits, twin_logits, strangeness, *others = (x.clone() for x in (logits, twin_logits, strangeness, *hardened))
+        tests = self.tests(features(logits, twin_logits, *others), strangeness)
         return tests.amax(1), tests
 
     def tests(self, rows: Tensor, strangeness: Tensor) -> Tensor:

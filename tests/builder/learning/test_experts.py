@@ -43,3 +43,11 @@ def test_each_test_takes_about_its_share_and_none_excuses_another():
     assert shares.tolist() == pytest.approx(tuning.SHARES, abs=0.06)
     rows[:, 0] = 50  # the twin could not agree more
     assert torch.equal(head.tests(rows, strangeness)[:, 1:], tests[:, 1:])
+
+
+def test_a_tie_is_flagged_without_any_example_where_that_is_asked_for():
+    with seeded(0):
+        benign, attacked, ties = shifted(), {"a": shifted(twin_energy=4)}, shifted(margin=-8)
+        for flags_ties in (False, True):
+            head = fit_experts(benign, attacked, flags_ties=flags_ties)
+            assert (head.texture(ties).min() > head.texture(benign).quantile(0.95)) == flags_ties

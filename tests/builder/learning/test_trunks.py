@@ -123,6 +123,7 @@ def test_two_trunks_go_through_every_graph_the_attackers_and_a_second_pack(tiny_
     logits, twin_logits, _ = module(pixels / 255)
     assert module.fusion(logits, twin_logits).shape == (20,)
     seen = module.parts.see(pixels / 255)
+    assert [part.shape for part in seen] == [(20, 10), (20,), (20, 10)]
     assert torch.equal(WhiteBox(module.classifier, module.parts, 0).twin(pixels / 255), seen[2])
     agreeing = F.one_hot(logits.argmax(1), 10) * 50.0
     assert (module.parts.fusion(logits, logits, seen[1], -agreeing)[1][:, 0] > 10).all()  # either trunk can object
