@@ -32,7 +32,8 @@ def candidate_orders(sources: Sequence[Source], class_count: int, given: Sequenc
     if all(name.isdecimal() for name in named):
         by_number = {int(name): name for name in named}
         if max(by_number, default=0) < class_count:
-            orders.append([by_number.get(index, str(index)) for index in range(class_count)])
+            width = max((len(name) for name in named if name.startswith("0")), default=1)  # as in 000, 001
+            orders.append([by_number.get(index, str(index).zfill(width)) for index in range(class_count)])
             orders.append(sorted(orders[0]))  # as ImageFolder counts: 0, 1, 10, 2
         elif len(named) == class_count:
             orders.append(sorted(named, key=int))
@@ -40,8 +41,11 @@ def candidate_orders(sources: Sequence[Source], class_count: int, given: Sequenc
 
 
 def to_indices(labels: Sequence[str], order: Sequence[str]) -> np.ndarray:
-    """A label is a class's name or, failing that, its number."""
+    """A label is a class's name or, failing that, its number. Leading zeros make no difference to a number."""
     index = {str(number): number for number in range(len(order))} | {name: i for i, name in enumerate(order)}
+    by_number = {int(name): i for name, i in index.items() if name.isdecimal()}
+    numbered = {label: int(label) for label in set(labels) - index.keys() if label.isdecimal()}
+    index |= {label: by_number[number] for label, number in numbered.items() if number in by_number}
     if unknown := set(labels) - index.keys():
         raise GuardError(f"The class {min(unknown)!r} is not one of {', '.join(order[:20])}. Name all with --classes.")
     return np.array([index[label] for label in labels], np.int64)

@@ -13,6 +13,10 @@ FRESH = "none"
 ACCURATE, HARDENED = "timm:mobilenetv3_large_100.ra_in1k", "timm:mobilenetv3_small_100.lamb_in1k"
 
 
+class NoHub(GuardError):
+    """Weights could not be downloaded."""
+
+
 @dataclass(frozen=True)
 class Origin:
     spec: str
@@ -24,7 +28,7 @@ class Origin:
         try:
             return load_model(self.spec, None)
         except GuardError as error:
-            raise GuardError(
+            raise NoHub(
                 f"The twin needs the weights of {self.spec}, and the model hub did not give them "
                 f"({type(error.__cause__).__name__}). Connect this machine to huggingface.co; or download "
                 f"model.safetensors of {_page(ACCURATE)} and of {_page(HARDENED)}, and pass --pretrained-twin "

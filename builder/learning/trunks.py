@@ -13,7 +13,7 @@ from builder.compute import count_macs, predict, seeded, set_layout
 from builder.learning import hardening, transfer, tuning
 from builder.learning.forecast import minutes_left
 from builder.learning.job import Job
-from builder.learning.origins import FRESH, Origin, origins
+from builder.learning.origins import FRESH, NoHub, Origin, origins
 from builder.networks.pretrained import PretrainedTrunk
 from builder.networks.twin import FINEST_BLOCK, Trunk, Twin, block_size, choose_width
 from builder.progress import note, track
@@ -50,7 +50,13 @@ class Trunks:
         fresh = self._scouted[1]
         if fresh <= tuning.MOST_DOUBT:
             return False, f"a short training already removes {1 - fresh:.0%} of the doubt about held-out labels"
-        pretrained = hardening.doubt(self._accurate, self.job.splits.fit)
+        try:
+            pretrained = hardening.doubt(self._accurate, self.job.splits.fit)
+        except NoHub:
+            if self._shape[0] == 3:
+                raise
+            # Radar users often have no network, and networks trained on photographs do badly on their chips.
+            return False, "the hub gave no pretrained trunk to compare; for grey photographs, pass --pretrained-twin"
         return pretrained < fresh - tuning.ADDED_DOUBT, (
             f"of the doubt about held-out labels, a pretrained trunk removes {1 - pretrained:.0%} and a short "
             f"training from nothing {max(1 - fresh, 0):.0%}"
@@ -101,7 +107,8 @@ class Trunks:
             transfer.fine_tune(trunk, job.splits.train, samples, job.eps, self._mirror, harden)
             return trunk.state_dict()
 
-        inputs = job.inputs(job.splits.train, job.secret, self._origins, trunk.size, samples, self._mirror)
+        start = f"{sum(float(weight.double().abs().sum()) for weight in trunk.network.parameters()):.6g}"
+        inputs = job.inputs(job.splits.train, job.secret, start, trunk.size, samples, self._mirror)
         trunk.load_state_dict(job.stages.run("hardened-trunk" if harden else "accurate-trunk", inputs, train))
 
     def _headless(self, network: Any, side: int) -> PretrainedTrunk:

@@ -12,6 +12,7 @@ from torch import nn
 from bench import cli, networks, peers
 from bench.harness import experiment
 from bench.harness.cells import Cell
+from bench.harness.data_sets import DataSet
 from builder import options
 from sdk.contract import Contract
 
@@ -78,6 +79,22 @@ def test_every_part_of_the_detection_benchmark_runs(splits, tmp_path, monkeypatc
         assert cell[key] == pytest.approx((attacked.score[:, None] > clean.score[counted]).mean(), abs=5e-3)
     assert results["unfamiliar"]["methods"]["its familiarity test"]["cells"]["Uniform noise"]["auroc"] > 0.99
     assert "FED, fresh attacks" in (tmp_path / "out/mstar-resnet34.md").read_text()
+
+
+def test_photographs_have_their_own_cells_and_the_sources_part(model, splits, tmp_path, monkeypatch, one_graph):
+    network = nn.Sequential(nn.Conv2d(3, 1, 1, bias=False), model)
+    nn.init.constant_(network[0].weight, 1 / 3)
+    monkeypatch.setattr(experiment, "load_model", lambda *_: network)
+    monkeypatch.setitem(experiment.DATA_SETS, "imagenet", DataSet(Contract(3, 16, 16), ((0.0,), (1.0,)), 10, 0.1))
+    monkeypatch.setitem(options.EFFORTS, "default", TINY)
+    for split in ("holdout", "test"):
+        write_folder(tmp_path / split, *(part[:160] for part in splits[split]))
+    places = ["--data", tmp_path, "--cache", tmp_path / "cache", "--out", tmp_path / "out", "--device", "cpu"]
+    arguments = ["detection", "imagenet-resnet50", *places, "--images", 8, "--parts", "others,sources"]
+    assert cli.main(list(map(str, arguments))) == 0
+    results = json.loads((tmp_path / "out/imagenet-resnet50.json").read_text())
+    assert any(name.startswith("PGD through JPEG") for name in results["others"]["success"])
+    assert results["sources"]["rows"]["As they are"]["Right answers flagged"]["total"] > 30
 
 
 def test_monitoring_raises_no_alert_on_clean_images(bundle, test_folder, capsys):

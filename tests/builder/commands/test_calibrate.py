@@ -28,7 +28,7 @@ def test_calibrate_moves_the_threshold_to_the_field(bundle, guard, splits, tmp_p
     )
     assert status == 0 and f"(it was {guard.threshold:.3f})" in printed
     assert f"{(Guard.load(bundle).check(field).label == labels).float().mean():.1%} on the holdout" in printed
-    renewed = Guard.load(tmp_path / "new")
+    renewed = Guard.load(tmp_path / "new", precision="fp32")
     assert renewed.check(field).flagged.float().mean() <= 0.05 < guard.check(field).flagged.float().mean()
     np.testing.assert_allclose(renewed.check(field).score, guard.check(field).score, atol=2e-3)
     status, _, errors = command(

@@ -92,6 +92,13 @@ def test_without_the_hub_the_pack_stops_and_a_file_serves(twin_for, hub, tmp_pat
             twin_for(pretrained_twin=wrong)
 
 
+def test_grey_chips_need_no_hub_and_the_summary_says_so(tiny_pack, model, splits, hub):
+    hub.append(None)
+    network = nn.Sequential(nn.AvgPool2d(2), model)
+    chips = F.interpolate(splits["holdout"][0][:200], 32), splits["holdout"][1][:200]
+    assert "the hub gave no pretrained trunk" in str(tiny_pack(network, holdout=chips, pretrained_twin=None)[0])
+
+
 def test_the_key_decides_both_trunks_unless_there_are_too_few_images_to_tune(twin_for):
     one, other = (twin_for(pretrained_twin=SPEC, key=key)[0] for key in "ab")
     assert not torch.equal(one.trunk.head.weight, other.trunk.head.weight)
