@@ -19,6 +19,11 @@ PRECISIONS = ("fp16", "bf16", "int8")
 THUMBNAIL_SIDE = 96
 
 
+def is_photograph(shape: Sequence[int]) -> bool:
+    """By its C x H x W: in colour, and no thumbnail."""
+    return shape[0] == 3 and min(shape[1:]) > THUMBNAIL_SIDE
+
+
 @dataclass(frozen=True)
 class Effort:
     """Budgets are counts, never seconds, so that the same seed gives the same bundle on any CPU load."""
@@ -132,8 +137,7 @@ class Options:
 
     def eps_for(self, contract: Contract) -> float:
         """Unless one is given, the usual budget in the literature on such images."""
-        is_photograph = contract.channels == 3 and min(contract.height, contract.width) > THUMBNAIL_SIDE
-        return self.eps or (4 if is_photograph else 8) / 255
+        return self.eps or (4 if is_photograph(contract.shape) else 8) / 255
 
     @property
     def budget(self) -> Effort:

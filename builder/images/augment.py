@@ -15,10 +15,6 @@ SMALLEST_CROP = 0.6  # of each side
 FILTERS = ("bilinear", True), ("bicubic", True), ("bilinear", False), ("bicubic", False), ("nearest", False)
 
 
-def is_colour(images: Tensor) -> bool:
-    return images.shape[1] == 3
-
-
 def uniform(images: Tensor, low: float, high: float) -> Tensor:
     """One draw per image, shaped to broadcast over it."""
     return torch.empty(len(images), 1, 1, 1, device=images.device).uniform_(low, high)
@@ -79,11 +75,11 @@ def vary_optics(images: Tensor) -> Tensor:
 def jpeg(images: Tensor, quality: int) -> Tensor:
     """Colour images as a whole; any other number of channels one channel at a time."""
     pixels = (images * 255).round().byte().cpu().numpy()
-    decoded = []
-    for picture in np.moveaxis(pixels, 1, 3) if is_colour(images) else pixels.reshape(-1, *pixels.shape[2:]):
+    is_colour, decoded = pixels.shape[1] == 3, []
+    for picture in np.moveaxis(pixels, 1, 3) if is_colour else pixels.reshape(-1, *pixels.shape[2:]):
         Image.fromarray(picture).save(saved := io.BytesIO(), "JPEG", quality=quality)
         decoded.append(np.asarray(Image.open(saved)))
-    restored = np.moveaxis(np.stack(decoded), 3, 1) if is_colour(images) else np.stack(decoded).reshape(pixels.shape)
+    restored = np.moveaxis(np.stack(decoded), 3, 1) if is_colour else np.stack(decoded).reshape(pixels.shape)
     return torch.from_numpy(restored).to(images) / 255
 
 

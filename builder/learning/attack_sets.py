@@ -11,6 +11,7 @@ from builder.attacks.table import CUT
 from builder.compute import Model, batch_size, in_mixed_precision, predict
 from builder.images import augment
 from builder.images.image_set import ImageSet
+from builder.options import is_photograph
 from builder.progress import track
 
 
@@ -20,9 +21,9 @@ def trial_kinds(images: ImageSet) -> list[Kind]:
 
 
 def learned_kinds(images: ImageSet) -> list[Kind]:
-    """The energy branch learns to see through noise only in colour, where white noise is unlike any perturbation."""
-    is_colour = augment.is_colour(images[:1].images())
-    return [kind for kind in trial_kinds(images) if is_colour or kind.function is not under_noise]
+    """The energy branch learns to see through noise only on photographs, which have the pixels to show it."""
+    sees_through = is_photograph(images.contract.shape)
+    return [kind for kind in trial_kinds(images) if sees_through or kind.function is not under_noise]
 
 
 def adversarial(

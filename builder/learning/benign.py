@@ -8,6 +8,7 @@ from torch import Tensor
 from builder.images import augment
 from builder.images.image_set import ImageSet
 from builder.learning import tuning
+from builder.options import is_photograph
 
 
 def varied(images: Tensor, levels: int | None, eps: float) -> Tensor:
@@ -22,7 +23,7 @@ def varied(images: Tensor, levels: int | None, eps: float) -> Tensor:
 
 def from_other_sources(images: Tensor) -> Tensor:
     """In place. Photographs come at any size, so their sharpness and their JPEG grid must count for nothing."""
-    if augment.is_colour(images) and len(images) > 1:
+    if is_photograph(images.shape[1:]) and len(images) > 1:
         images[1::3] = augment.resample(images[1::3])
     return images
 

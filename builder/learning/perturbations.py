@@ -15,6 +15,7 @@ from builder.images import augment
 from builder.images.augment import round_to
 from builder.images.image_set import ImageSet
 from builder.learning import benign, tuning
+from builder.options import is_photograph
 from builder.progress import track
 
 STEPS = 4  # BIM's
@@ -37,7 +38,7 @@ class Bank:
         change = torch.empty_like(images)
         # Dense attacks come in the most forms, so they get two parts.
         styles = [family for family in families for _ in range(2 if family == "dense" else 1)]
-        styles += ["disguised"] * 2 * ("dense" in families and augment.is_colour(images))
+        styles += ["disguised"] * 2 * ("dense" in families and is_photograph(images.shape[1:]))
         for index, family in enumerate(styles):
             part = slice(index, None, len(styles))
             if len(images[part]):

@@ -40,12 +40,16 @@ def distil(trunk: PretrainedTrunk, own_head: nn.Module, images: ImageSet, logits
 def fine_tune(trunk: PretrainedTrunk, train: ImageSet, samples: int, eps: float, mirror: bool, harden: bool) -> None:
     """In place: under attacks of `eps` if `harden`, and otherwise under noise of that size."""
     size = tuning.TRANSFER_BATCH
-    steps, rate = max(samples // size, 4), tuning.HARDENED_RATE if harden else tuning.ACCURATE_RATE
+    window = min(trunk.size, train.contract.shape[1:], key=math.prod)
+    # Attacks, and images that must be enlarged, call for other features. A head for the old ones would hold them back.
+    relearns = harden or window != trunk.size
+    steps, rate = max(samples // size, 4), tuning.RELEARNING_RATE if relearns else tuning.KEEPING_RATE
+    if relearns:
+        nn.init.zeros_(trunk.head.weight)
     set_layout(trunk.train().requires_grad_(True), torch.channels_last)
     optimiser = torch.optim.AdamW(trunk.parameters(), rate, weight_decay=0.05, fused=True)
     rates = torch.optim.lr_scheduler.LambdaLR(optimiser, lambda step: min(10 * (step + 1), steps - step) / steps)
     forward, schedule = in_mixed_precision(trunk), train.sample(steps * size)
-    window = min(trunk.size, train.contract.shape[1:], key=math.prod)
     for step in track(range(steps), f"Training the {'hardened' if harden else 'accurate'} trunk"):
         batch = schedule[step * size : (step + 1) * size]
         images, labels = augment.random_crops(batch.images(), window), batch.labels()

@@ -110,11 +110,11 @@ class Trunks:
         start = f"{sum(float(weight.double().abs().sum()) for weight in trunk.network.parameters()):.6g}"
         inputs = job.inputs(job.splits.train, job.secret, start, trunk.size, samples, self._mirror)
         trunk.load_state_dict(job.stages.run("hardened-trunk" if harden else "accurate-trunk", inputs, train))
+        trunk.eval()
 
     def _headless(self, network: Any, side: int) -> PretrainedTrunk:
         trunk = PretrainedTrunk(network, self._shape, len(self.job.subject.classes), side)
         set_layout(trunk.to(self.job.splits.train.device).requires_grad_(False), torch.channels_last)
-        trunk.head.weight.zero_()
         return trunk
 
     @cached_property
@@ -143,11 +143,8 @@ class Trunks:
         job, samples = self.job, min(tuning.SCOUT_SAMPLES, self._samples // 3)
 
         def scout() -> dict[str, Tensor]:
-            return {
-                "found": torch.tensor(
-                    hardening.choose_view(self._blank, job.splits, self._mirror, self._views, samples)
-                )
-            }
+            found = hardening.choose_view(self._blank, job.splits, self._mirror, self._views, samples)
+            return {"found": torch.tensor(found)}
 
         inputs = self._fresh_inputs, job.options.seed, job.splits.fit.fingerprint(), self._views, samples
         view, doubt = job.stages.run("view", inputs, scout)["found"].tolist()

@@ -38,7 +38,7 @@ SAME_CLASSES = 0.3  # the correlation of two networks' logits; it is about 0 for
 TRANSFER_SHARES = 0.08, 0.17
 TRANSFER_VALUES = 5e8  # bounds the pixels that either trains on
 TRANSFER_BATCH = 32
-ACCURATE_RATE, HARDENED_RATE = 2e-4, 1e-3  # hardening must change the features, and accuracy must keep them
+KEEPING_RATE, RELEARNING_RATE = 2e-4, 1e-3  # where the pretrained features serve, and where they must change
 TRANSFER_RAMP = 0.25  # of training, over which the budget rises
 SMOOTHING = 0.05  # of the labels: it keeps margins on one scale, and one-step attacks from losing their gradient
 

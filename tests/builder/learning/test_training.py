@@ -90,6 +90,17 @@ def test_perturbations_are_saved_images_that_work_against_the_classifier(bank, m
     assert family != "dense" or (perturbed - clean).abs().max() <= 2 * EPS + 1 / 255
 
 
+@given(st.integers(0, 99), st.integers(97, 150), st.integers(97, 150))
+def test_photographs_of_any_shape_are_cropped_resized_and_disguised(seed, rows, columns):
+    with seeded(seed):
+        pixels = torch.randint(256, (4, 3, rows, columns), dtype=torch.uint8)
+        sources = decode(open_source(pixels), Contract(3, rows, columns), CPU)
+        slope = torch.randn(pixels.shape)
+        clean, perturbed = perturbations.Bank(sources, slope, slope.sign()).perturb(14, FAMILIES, 4 / 255)
+    assert clean.shape == perturbed.shape == (14, 3, min(rows, 128), min(columns, 128))
+    assert torch.equal(perturbed, Goal(clean).render(clean, perturbed)) and (perturbed != clean).any()
+
+
 @given(st.integers(0, 99), st.floats(0, 0.2))
 def test_sparse_changes_stay_few_and_inside_a_small_region(seed, share):
     with seeded(seed):
