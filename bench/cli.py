@@ -2,7 +2,7 @@
 
 import argparse
 import importlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from builder.cli import run, words
@@ -31,6 +31,7 @@ PARTS = (
 )
 HOMES = {
     "detection": "bench.detection.run",
+    "papers": "bench.papers.run",
     "latency": "bench.speed.latency",
     "gpu": "bench.speed.gpu",
     "monitoring": "bench.detection.monitoring",
@@ -41,11 +42,19 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser("python -m bench")
     commands = parser.add_subparsers(required=True, dest="command")
 
-    add = commands.add_parser("detection", help="The guard beside both papers' methods and the peers.").add_argument
-    add("network", choices=NETWORKS)
-    add("--data", type=Path, required=True, help="holds train, holdout and test, as folders or .npz files")
-    add("--weights", type=Path, help="the classifier's; without them it is trained")
-    add("--train-epochs", type=int, default=30, help="for a classifier without --weights")
+    def experiment(name: str, text: str, networks: Sequence[str]) -> Callable[..., object]:
+        add = commands.add_parser(name, help=text).add_argument
+        add("network", choices=networks)
+        add("--data", type=Path, required=True, help="holds train, holdout and test, as folders or .npz files")
+        add("--weights", type=Path, help="the classifier's; without them it is trained")
+        add("--train-epochs", type=int, default=30, help="for a classifier without --weights")
+        add("--key-file", type=Path, help="default: a random key, kept in the cache")
+        add("--cache", type=Path, default=Path(".cache"))
+        add("--out", type=Path, default=Path(".cache/results"))
+        add("--device", default="auto")
+        return add
+
+    add = experiment("detection", "The guard beside both papers' methods and the peers.", NETWORKS)
     add("--parts", type=words, help=f"of {','.join(PARTS)} (default: all that apply)")
     add("--images", type=int, default=500, help="test images attacked in each cell")
     add("--benign", type=int, help="clean test images, each also used with noise (default: all)")
@@ -54,10 +63,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
     add("--ablation-share", type=float, default=1, help="of the default training, for retrained twins, or 0")
     add("--unrelated", type=Path, nargs="*", default=[], help="images of other things, for the part `unfamiliar`")
     add("--bundle", type=Path, help="measure this bundle of the same classifier, in place of a default pack")
-    add("--key-file", type=Path, help="default: a random key, kept in the cache")
-    add("--cache", type=Path, default=Path(".cache"))
-    add("--out", type=Path, default=Path(".cache/results"))
-    add("--device", default="auto")
+
+    add = experiment("papers", "Each paper's own experiment, beside its published tables.", NETWORKS[:5])
+    add("--cells", type=words, help='on MSTAR, such as "FGSM global,BIM R2" (default: all)')
+    add("--methods", type=words, default=["baselines", "fed"], help="on MSTAR, of baselines,fed,causes,pack")
+    add("--images", type=int, default=5000, help="the most images attacked in each split")
+    add("--fed-epochs", type=float, default=30)
 
     add = commands.add_parser("latency", help="Time a bundle on this machine, beside the bare model.").add_argument
     add("bundle", type=Path)

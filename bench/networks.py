@@ -14,7 +14,8 @@ from builder.learning import Optimiser
 from builder.progress import track
 from builder.subject import load_model, load_weights
 
-BATCH = 32
+SMALLEST_BATCH, STEPS_PER_EPOCH = 32, 100
+PLAIN_RATE = 1e-3
 
 
 class _Block(nn.Module):
@@ -63,13 +64,17 @@ def build(architecture: str, channels: int, weights: Path | None = None) -> nn.M
     return network.eval()
 
 
-def train(classifier: nn.Module, images: ImageSet, epochs: int) -> None:
-    """Shifts and mirroring, in place."""
-    steps = max(epochs * len(images) // BATCH, 1)
-    optimiser, forward = Optimiser(classifier.train().requires_grad_(True), steps), in_mixed_precision(classifier)
-    for batch in track(list(images.sample(steps * BATCH).batches(BATCH)), "Training the classifier"):
+def train(classifier: nn.Module, images: ImageSet, epochs: int, plain: bool = False) -> None:
+    """In place, with Muon, shifts and mirroring; or, if `plain`, with Adam alone, as the SAR paper describes."""
+    size = max(len(images) // STEPS_PER_EPOCH, SMALLEST_BATCH)
+    steps, forward = max(epochs * len(images) // size, 1), in_mixed_precision(classifier.train().requires_grad_(True))
+    adam = torch.optim.Adam(classifier.parameters(), PLAIN_RATE, fused=True)
+    optimiser = adam if plain else Optimiser(classifier, steps)
+    for step, batch in enumerate(track(list(images.sample(steps * size).batches(size)), "Training the classifier")):
+        adam.param_groups[0]["lr"] = PLAIN_RATE * (1 - step / steps)
         optimiser.zero_grad()
-        F.cross_entropy(forward(augment.mirror(augment.shift(batch.images()))), batch.labels()).backward()
+        seen = batch.images() if plain else augment.mirror(augment.shift(batch.images()))
+        F.cross_entropy(forward(seen), batch.labels()).backward()
         optimiser.step()
     classifier.eval().zero_grad()
 

@@ -9,8 +9,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sdk import Guard
+from sdk import Guard, GuardError
 from sdk.backends.cuda_graphs import BUCKETS, Recording, run_in_buckets
+from sdk.backends.torch import Backend
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
@@ -71,6 +72,24 @@ def test_a_uint8_cuda_tensor_needs_no_host_sync(bundle, pixels):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert len(verdict) == 4
+
+
+@needs_cuda
+def test_a_model_that_cannot_be_captured_runs_without_graphs(bundle, guard, pixels, monkeypatch):
+    classify = Backend.classify
+    monkeypatch.setattr(Backend, "classify", lambda self, images: classify(self, images) + 0 * images.sum().item())
+    on_gpu = Guard.load(bundle, precision="fp32")
+    assert (on_gpu.check(pixels).label == guard.check(pixels).label).mean() > 0.99
+    assert torch.rand(8, device="cuda").max() < 1  # a failed capture must leave the host's random numbers working
+    with pytest.raises(GuardError, match="cannot run"):
+        Guard.load(bundle, precision="fp32", cuda_graphs=True)
+
+
+@needs_cuda
+def test_the_exported_graph_is_captured(exported_bundle, guard, pixels):
+    on_gpu = Guard.load(exported_bundle, cuda_graphs=True)
+    assert on_gpu.backend == "torch"
+    assert (on_gpu.check(pixels).label == guard.check(pixels).label).mean() > 0.99
 
 
 @needs_cuda

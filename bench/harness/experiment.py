@@ -46,6 +46,10 @@ class Seen:
     def __len__(self) -> int:
         return len(self.pixels)
 
+    def __getitem__(self, rows: Any) -> "Seen":
+        layers = [layer[rows] for layer in self.layers]
+        return Seen(self.pixels[rows], self.logits[rows], layers, self.sources[rows], self.labels[rows], self.attempts)
+
     @property
     def right(self) -> np.ndarray:
         return (self.logits.argmax(1) == self.labels).numpy()
@@ -67,7 +71,9 @@ class Experiment:
     cache: Path
     device: torch.device
     bundle: Path | None = None  # to measure, in place of a default pack
+    plain: bool = False  # how a classifier without weights is trained
     _sets: dict[str, ImageSet] = field(default_factory=dict)
+    _regions: dict[str, np.ndarray] = field(default_factory=dict)
 
     @property
     def dataset(self) -> str:
@@ -100,19 +106,22 @@ class Experiment:
             return Classifier(network, *self.data.normalisation).to(self.device)
 
         def train() -> dict[str, Tensor]:
-            networks.train(learner := fresh(), self.split("train"), self.train_epochs)
+            networks.train(learner := fresh(), self.split("train"), self.train_epochs, self.plain)
             return learner.state_dict()
 
         classifier = fresh()
         if self.weights is None:
-            classifier.load_state_dict(
-                self.stages.run(self.network, (self.train_epochs, self.split("train").fingerprint()), train)
-            )
+            inputs = self.train_epochs, self.plain, self.split("train").fingerprint()
+            classifier.load_state_dict(self.stages.run(self.network, inputs, train))
         return classifier.requires_grad_(False)
 
     @cached_property
     def fingerprint(self) -> str:
         return self.classifier.fingerprint(self.data.contract.shape)
+
+    @property
+    def key(self) -> bytes:
+        return self.stages.random_key() if self.key_file is None else self.key_file.read_bytes()
 
     def split(self, name: str) -> ImageSet:
         """In a fixed random order, so that the first images are a fair sample."""
@@ -126,9 +135,8 @@ class Experiment:
     @cached_property
     def guard(self) -> Guard:
         """What `pack` makes by default."""
-        key = self.stages.random_key() if self.key_file is None else self.key_file.read_bytes()
         paths: dict[str, Any] = {name: self._path(name) for name in (self.training_split, "holdout")}
-        inputs = self.fingerprint, [self.split(name).fingerprint() for name in paths], key, EFFORTS["default"]
+        inputs = self.fingerprint, [self.split(name).fingerprint() for name in paths], self.key, EFFORTS["default"]
         bundle = self.bundle or self.cache / self.stages.name_for(self.network, inputs)
         if self.bundle is None and not bundle.exists():
             note(str(builder.pack(self.classifier.network, out=bundle, **paths, **self._settings)))
@@ -161,8 +169,7 @@ class Experiment:
         """The attacks that turn a right label wrong after 8-bit rounding. The holdout gets a third as many tries."""
         count = count or (self.images if split == "test" else max(self.images // 3, 12))
         images = self.split(split)[: count * (CHEAP_FACTOR if cell.cheap else 1)]
-
-        masks = region_mask(self._regions(images), cell.region)
+        masks = region_mask(self.regions(images), cell.region)
 
         def attack() -> dict[str, Tensor]:
             note(f"Attacking {len(images)} {split} images: {cell.name}")
@@ -178,9 +185,7 @@ class Experiment:
         inputs = self.fingerprint, images.fingerprint(), cell, cell.kind.settings, masks is None or _digest(masks)
         made = self.stages.run("examples", inputs, attack)
         seen = self.observe(made["pixels"], made["rows"].numpy(), split)
-        wrong = ~seen.right  # on a GPU, a near tie can turn back in another batch
-        layers, attempts = [layer[wrong] for layer in seen.layers], int(made["attempts"])
-        return Seen(seen.pixels[wrong], seen.logits[wrong], layers, seen.sources[wrong], seen.labels[wrong], attempts)
+        return replace(seen, attempts=int(made["attempts"]))[~seen.right]  # on a GPU, a near tie can turn back
 
     def observe(self, pixels: Tensor, sources: np.ndarray, split: str = "test") -> Seen:
         def run() -> dict[str, Tensor]:
@@ -193,6 +198,15 @@ class Experiment:
             return Seen(pixels, torch.empty(0, self.data.class_count), [], sources, labels)
         made = self.stages.run("outputs", (self.fingerprint, _digest(pixels)), run)
         return Seen(pixels, made.pop("logits"), [made[name] for name in sorted(made)], sources, labels)
+
+    def regions(self, images: ImageSet) -> Tensor | None:
+        if self.dataset != "mstar":
+            return None
+        for name in set(images.names) - self._regions.keys():
+            self._regions[name] = files.read_image(
+                (self.folder / "regions" / name).with_suffix(".png"), images.contract
+            )
+        return torch.from_numpy(np.stack([self._regions[name] for name in images.names])).to(self.device)
 
     def with_classifier(self, classifier: Classifier) -> "Experiment":
         other = replace(self)
@@ -209,12 +223,6 @@ class Experiment:
 
     def _path(self, split: str) -> Path:
         return self.folder / split if (self.folder / split).is_dir() else self.folder / f"{split}.npz"
-
-    def _regions(self, images: ImageSet) -> Tensor | None:
-        if self.dataset != "mstar":
-            return None
-        paths = [(self.folder / "regions" / name).with_suffix(".png") for name in images.names]
-        return torch.from_numpy(np.stack([files.read_image(path, images.contract) for path in paths])).to(self.device)
 
 
 def to_bytes(images: Tensor) -> Tensor:

@@ -17,7 +17,7 @@ from sdk.scoring import energy
 
 Features = Callable[[Seen], np.ndarray]
 
-LID_NEIGHBOURS = 20
+LID_NEIGHBOURS, LID_BATCH = 20, 100
 
 
 def energy_detector(seen: Seen) -> np.ndarray:
@@ -36,13 +36,27 @@ def local_intrinsic_dimension(train: Seen) -> Features:
     """LID in each layer. The neighbours are training images, so never the query's own clean original."""
 
     def features(seen: Seen) -> np.ndarray:
-        columns = []
-        for layer, reference in zip(seen.layers, train.layers, strict=True):
-            distances = torch.cdist(layer, reference).topk(LID_NEIGHBOURS, largest=False).values + 1e-9
-            columns.append(-1 / (distances / distances[:, -1:]).log().mean(1).clamp(max=-1e-6))
-        return torch.stack(columns, 1).numpy()
+        pairs = zip(seen.layers, train.layers, strict=True)
+        return torch.stack([_dimension(torch.cdist(*pair), 0) for pair in pairs], 1).numpy()
 
     return features
+
+
+def dimension_in_batches(clean: Seen) -> Features:
+    """LID as Ma et al. run it: among a batch of clean images with the query's own original, less the nearest."""
+
+    def features(seen: Seen) -> np.ndarray:
+        batches = max(len(clean) // LID_BATCH, 1)
+        apart = torch.from_numpy(seen.sources[:, None] % batches != clean.sources % batches)
+        distances = (torch.cdist(*pair) for pair in zip(seen.layers, clean.layers, strict=True))
+        return torch.stack([_dimension(one.masked_fill(apart, torch.inf), 1) for one in distances], 1).numpy()
+
+    return features
+
+
+def _dimension(distances: Tensor, skipped: int) -> Tensor:
+    nearest = distances.topk(skipped + LID_NEIGHBOURS, largest=False).values[:, skipped:] + 1e-9
+    return -1 / (nearest / nearest[:, -1:]).log().mean(1).clamp(max=-1e-6)
 
 
 def mahalanobis(train: Seen, labels: Tensor) -> Features:

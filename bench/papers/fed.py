@@ -1,53 +1,82 @@
 """The SAR paper's FED of the classifier: one for each attack, with its optimiser and examples fixed before tuning."""
 
 import copy
+import math
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from bench.harness.cells import Cell, paper_cells
-from bench.harness.experiment import Experiment, score_cells, usable
+from bench.harness.experiment import Experiment, Seen, score_cells, usable
 from bench.harness.metrics import Scores, measure
 from bench.papers.baselines import energy_detector
 from builder.attacks import PAPER_WEIGHT
 from builder.learning import fed
-from builder.subject import ChannelsLast
+from builder.subject import ChannelsLast, Classifier
 from sdk.scoring import energy
 
 PAPER_EPOCHS, PAPER_RATE = 30, 1e-6
-BATCH = 8  # clean images, and as many examples
+BATCH = 16  # clean images, with as many noisy ones and examples; the paper gives none
 MOST_PER_EPOCH = 500
 WEIGHTS = (0.0, 0.02, 0.1, 1.0)
 SWEEP_BENIGN = 250
 
 
-def tuned(experiment: Experiment, cells: Sequence[Cell], epochs: float, weight: float = PAPER_WEIGHT) -> Experiment:
-    """The same experiment with a tuned copy of the classifier."""
-    holdout = experiment.split("holdout")[:MOST_PER_EPOCH]
-    found = [experiment.examples("holdout", cell) for cell in cells]
-    found = [seen for seen in found if len(seen)] or [
-        experiment.examples("holdout", paper_cells(experiment.dataset)[0])
-    ]
-    pixels, classifier = torch.cat([seen.pixels for seen in found]), copy.deepcopy(experiment.classifier)
+@dataclass(frozen=True)
+class Settings:
+    """By default, Algorithm 2 as we read it."""
+
+    epochs: float = PAPER_EPOCHS
+    rate: float = PAPER_RATE
+    weight: float = PAPER_WEIGHT
+    most_examples: int | None = None
+    learns_noise: bool = True
+    learns_statistics: bool = False  # of batch normalisation
+    keeps_gap: bool = False  # the upper bound stays above the lower, as in `pack`
+
+    @classmethod
+    def shortened(cls, epochs: float, weight: float = PAPER_WEIGHT) -> "Settings":
+        return cls(epochs, PAPER_RATE * PAPER_EPOCHS / epochs, weight)
+
+
+def tune(experiment: Experiment, clean: Seen, noisy: Seen, examples: Sequence[Seen], settings: Settings) -> Classifier:
+    """A tuned copy of the classifier."""
+    classifier, device = copy.deepcopy(experiment.classifier), experiment.device
+    count, labels = min(len(clean), MOST_PER_EPOCH), clean.labels.to(device)
+    benign = [seen.pixels[:count].to(device) / 255 for seen in (clean, noisy)[: 1 + settings.learns_noise]]
+    attacked = torch.cat([seen.pixels for seen in examples])[: settings.most_examples].to(device) / 255
+    steps = max(int(settings.epochs * count / BATCH), 1)
+    order = iter(
+        torch.cat([torch.randperm(count) for _ in range(math.ceil(steps * BATCH / count))]).to(device).split(BATCH)
+    )
 
     def next_batch() -> fed.Batch:
-        clean = holdout.sample(BATCH)
-        return clean.images(), clean.labels(), pixels[torch.randint(len(pixels), (BATCH,))].to(experiment.device) / 255
+        rows, drawn = next(order), torch.randint(len(attacked), (BATCH,), device=device)
+        return torch.cat([images[rows] for images in benign]), labels[rows].repeat(len(benign)), attacked[drawn]
 
-    def tune() -> dict[str, Tensor]:
-        clean_logits = experiment.benign("holdout").logits.chunk(2)[0]
-        bounds = fed.energy_bounds(energy(clean_logits), energy(torch.cat([seen.logits for seen in found])))
-        optimiser = torch.optim.Adam(classifier.parameters(), PAPER_RATE * PAPER_EPOCHS / epochs, fused=True)
-        steps = max(int(epochs * len(holdout) / BATCH), 1)
-        fed.tune_energy(ChannelsLast(classifier, holdout[:2].images()), next_batch, optimiser, steps, weight, bounds)
-        return classifier.state_dict()
+    low, high = energy(clean.logits), energy(torch.cat([seen.logits for seen in examples]))
+    bounds = fed.energy_bounds(low, high) if settings.keeps_gap else (float(low.mean()), float(high.mean()))
+    network = ChannelsLast(classifier, attacked[:2]).train(settings.learns_statistics)
+    optimiser = torch.optim.Adam(classifier.parameters(), settings.rate, fused=True)
+    fed.tune_energy(network, next_batch, optimiser, steps, settings.weight, bounds, exact=True)
+    return classifier
 
-    inputs = experiment.fingerprint, list(cells), len(pixels), epochs, weight, holdout.fingerprint(), PAPER_RATE, BATCH
-    classifier.load_state_dict(experiment.stages.run("paper-fed", inputs, tune))
+
+def tuned(experiment: Experiment, cells: Sequence[Cell], settings: Settings) -> Experiment:
+    """The same experiment with a tuned copy of the classifier."""
+    found = [seen for cell in cells if len(seen := experiment.examples("holdout", cell))]
+    found = found or [experiment.examples("holdout", paper_cells(experiment.dataset)[0])]
+    benign, classifier = experiment.benign("holdout"), copy.deepcopy(experiment.classifier)
+    clean, noisy = benign[: len(benign) // 2], benign[len(benign) // 2 :]
+    inputs = experiment.fingerprint, list(cells), list(map(len, found)), settings, len(benign), BATCH
+    weights = experiment.stages.run(
+        "paper-fed", inputs, lambda: tune(experiment, clean, noisy, found, settings).state_dict()
+    )
+    classifier.load_state_dict(weights)
     return experiment.with_classifier(classifier)
 
 
@@ -65,7 +94,7 @@ def fed_results(
             groups[(cell,) if per_cell else relatives].append(cell)
     changed = []
     for learned, group in groups.items():
-        after = tuned(experiment, learned, epochs)
+        after = tuned(experiment, learned, Settings.shortened(epochs))
         benign = after.benign("test")
         changed.append((before.logits.argmax(1) != benign.logits.argmax(1)).chunk(2)[0])
         for cell in group:
@@ -86,7 +115,7 @@ def weight_sweep(experiment: Experiment, epochs: float) -> dict[str, Any]:
     """Lambda against detection of FGSM and against accuracy, with a FED for that attack alone."""
     cell, rows = paper_cells(experiment.dataset)[0], {}
     for weight in WEIGHTS:
-        after = tuned(experiment, [cell], epochs, weight)
+        after = tuned(experiment, [cell], Settings.shortened(epochs, weight))
         after.benign_count = SWEEP_BENIGN
         benign, old = after.benign("test"), experiment.examples("test", cell)
         scores = score_cells(energy_detector, benign, {cell.name: after.observe(old.pixels, old.sources)})

@@ -39,17 +39,17 @@ def guards(bundle: Bundle, device: str, names: Sequence[str] | None) -> Iterator
                     continue
                 if precision := guard.first_pass if asked == "auto" else asked:
                     yield Contender(label, partial(guard.check, channels_last=False), name, precision, guard, graphs)
-                    if not graphs:
-                        yield _bare(bundle, guard, backends.Runtime(name, device, precision), label)
+                    yield _bare(bundle, guard, backends.Runtime(name, device, precision), label, graphs)
 
 
-def _bare(bundle: Bundle, guard: Guard, runtime: backends.Runtime, guarded: str) -> Contender:
+def _bare(bundle: Bundle, guard: Guard, runtime: backends.Runtime, guarded: str, graphs: bool) -> Contender:
     name, precision = runtime.backend, runtime.precision
-    contender = partial(Contender, backend=name, precision=precision)
-    label = f"bare, {name} {precision}"
+    contender = partial(Contender, backend=name, precision=precision, cuda_graphs=graphs)
+    label = f"bare, {name} {precision}{', CUDA graphs' * graphs}"
     if backends.LIBRARIES[name] == "torch":
         backend: Any = backends.start(bundle, name, runtime)
-        return contender(label, _through_torch(backend.classify, runtime.device))
+        classify = _recorded(backend, bundle.manifest.input.shape) if graphs else backend.classify
+        return contender(label, _through_torch(classify, runtime.device))
     if precision == "bf16":  # it runs the classifier and the twin apart
         backend = backends.start(bundle, name, runtime)
         return contender(label, lambda pixels: backend.first_graph.run(pixels / np.float32(255)))
@@ -98,6 +98,17 @@ def _peers(model: Any, shape: tuple[int, int, int], device: str) -> Iterator[Con
         yield Contender(name, _through_torch(lambda x, peer=peer: peer(*(t.cpu() for t in outputs(x))), device))  # type: ignore[misc]
     art, classify = peers.art_detector(shape), _through_torch(model, device)
     yield Contender("ART BinaryInputDetector", lambda x: (classify(x), art.detect(x / np.float32(255))))
+
+
+def _recorded(backend: Any, shape: tuple[int, int, int]) -> Callable[[Any], Any]:
+    import torch
+
+    from sdk.backends.cuda_graphs import CudaGraphs
+    from sdk.backends.torch import unprofiled
+
+    with unprofiled():
+        graphs = CudaGraphs(backend.classify, lambda _: (), lambda *_: (), shape, torch.device(backend.device))
+    return lambda images: graphs.run(images)[0]
 
 
 def _run_bare(backend: backends.Backend, pixels: np.ndarray) -> object:

@@ -119,7 +119,9 @@ def _row(contender: Contender, field: Sequence[Contender], times: dict[str, list
     row |= {f"p{rank}_ms": 1e3 * float(np.percentile(own, rank)) for rank in (50, 95, 99)}
     row["speed_up"] = float(np.mean(times[field[0].name])) / mean
     for other in field:
-        is_alike = (other.backend, other.precision) == (contender.backend, contender.precision)
+        is_alike = all(
+            getattr(other, key) == getattr(contender, key) for key in ("backend", "precision", "cuda_graphs")
+        )
         if contender.guard and not other.guard and is_alike:
             row["overhead_percent"] = round(100 * (mean / np.mean(times[other.name]) - 1))
     if contender.guard and contender.guard.first_pass:

@@ -35,7 +35,7 @@ class Runtime:
     precision: str = "fp32"
     threads: int | None = None
     providers: Sequence[Any] | None = None
-    cuda_graphs: bool = False
+    cuda_graphs: bool | None = False  # None: wherever they can be captured
 
 
 class Backend(Protocol):

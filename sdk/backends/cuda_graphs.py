@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 BUCKETS = (1, 2, 4, 8, 16, 32)
-WARM_UP_RUNS = 3
+WARM_UP_RUNS = 2
 
 
 @dataclass(frozen=True)
@@ -51,16 +51,16 @@ class CudaGraphs:
             self._stream.wait_stream(twin_stream)
             return logits, *judge(logits, seen)
 
-        self._recordings = {}
+        self._recordings, pool = {}, torch.cuda.graph_pool_handle()  # only one graph runs at a time
         self._stream.wait_stream(torch.cuda.current_stream(device))
         with torch.inference_mode(False), torch.no_grad(), torch.cuda.device(device), torch.cuda.stream(self._stream):
-            for size in BUCKETS:
+            for size in reversed(BUCKETS):
                 images = torch.zeros(size, *shape, device=device)
                 for _ in range(WARM_UP_RUNS):
                     forward(images)
                 graph = torch.cuda.CUDAGraph()
                 # thread_local lets the host program's other threads use CUDA during the capture.
-                with torch.cuda.graph(graph, stream=self._stream, capture_error_mode="thread_local"):
+                with torch.cuda.graph(graph, pool, stream=self._stream, capture_error_mode="thread_local"):
                     outputs = forward(images)
                 self._recordings[size] = Recording(images, outputs, graph.replay)
 

@@ -108,6 +108,7 @@ class _Exported(nn.Module):
         super().__init__()
         extras = {WEIGHT_NAMES: ""}
         program = move_to_device_pass(torch.export.load(io.BytesIO(content), extra_files=extras), str(device))
+        program.graph_module.recompile()  # torch 2.11 moves the graph, but not the code made from it
         constants = [program.constants[spec.target] for spec in program.graph_signature.input_specs if spec.target]
         for index, tensor in enumerate(constants + [weights[name] for name in json.loads(extras[WEIGHT_NAMES])]):
             self.register_buffer(f"input{index}", tensor)

@@ -69,13 +69,25 @@ class Backend:
         self._dtype = torch.float16 if runtime.precision == "fp16" else torch.float32
         self._parts, self._graphs = load_parts(bundle, self._device), None
         self._parts.classifier.to(self._dtype)
+        shape = bundle.manifest.input.shape
+        if self._device.type == "cuda":
+            self._prefer_channels_last(torch.zeros(2, *shape, device=self._device))
         if runs_torchscript(bundle):
             prepare = _OptimisedForCpu if (self._device.type, runtime.precision) == ("cpu", "fp32") else _freeze
             self._parts = Parts(prepare(self._parts.classifier), _freeze(self._parts.twin), _freeze(self._parts.fusion))
-        if runtime.cuda_graphs:
-            with inference(self._device), unprofiled():
-                shape = bundle.manifest.input.shape
+        if self._device.type == "cuda" and runtime.cuda_graphs is not False:
+            optional = contextlib.nullcontext() if runtime.cuda_graphs else contextlib.suppress(RuntimeError)
+            with optional, inference(self._device), unprofiled():
                 self._graphs = CudaGraphs(self.classify, self._parts.see, self._parts.judge, shape, self._device)
+
+    def _prefer_channels_last(self, example: Tensor) -> None:
+        """cuDNN otherwise changes the layout around each convolution. A model that calls view() may not allow it."""
+        try:
+            with inference(self._device), unprofiled():
+                self._parts.classifier.to(memory_format=torch.channels_last)
+                self.classify(example)
+        except RuntimeError:
+            self._parts.classifier.to(memory_format=torch.contiguous_format)
 
     def adopt(self, array: Array) -> Tensor:
         tensor = to_tensor(array)

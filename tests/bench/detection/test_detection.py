@@ -71,7 +71,7 @@ def test_every_part_of_the_detection_benchmark_runs(splits, tmp_path, monkeypatc
     )
     test, benign, found = again.split("test"), again.benign("test"), again.examples("test", Cell("CW", "R2"))
     change = found.pixels.int() - torch.from_numpy(test[found.sources].pixels())
-    assert len(found) > 5 and change.any() and not change[again._regions(test[found.sources]) == 0].any()
+    assert len(found) > 5 and change.any() and not change[again.regions(test[found.sources]) == 0].any()
     assert (again.guard.check(found.pixels.numpy()).label != test.classes[found.sources]).all()
     clean, attacked = (again.guard.check(seen.pixels.numpy()) for seen in (benign, found))
     cell = results["guard"]["methods"]["advguard"]["cells"]["CW R2"]

@@ -1,0 +1,6 @@
+def sar(n, r):
+    return ""
+
+
+def twin(n, r):
+    return ""

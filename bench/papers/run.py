@@ -1,0 +1,90 @@
+"""`python -m bench papers`: each paper's own experiment, with its tables beside ours."""
+
+import functools
+import json
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from bench.harness.cells import Cell, paper_cells
+from bench.harness.experiment import LOWEST_SUCCESS, Experiment
+from bench.harness.twins import varied_recipe
+from bench.machine import describe_machine
+from bench.papers import baselines, fed, pages, sar, twin_pair
+from sdk import GuardError
+from sdk.backends.torch import resolve_device
+
+SCALED = [
+    Cell("FGSM", region, eps=size / 255, cheap=True)
+    for region, size in (("global", 2), ("global", 4), ("R3", 16), ("R3", 32))
+]
+ADAPTIVE = [Cell("energy-aware FGSM"), Cell("energy-aware BIM")]
+SAR_CELLS = {cell.name: cell for cell in (*paper_cells("mstar"), *SCALED, *ADAPTIVE)}
+METHODS = ("baselines", "fed", "causes", "pack")
+
+
+def papers(
+    network: str,
+    data: Path,
+    weights: Path | None,
+    train_epochs: int,
+    cells: Sequence[str] | None,
+    methods: Sequence[str],
+    images: int,
+    fed_epochs: float,
+    key_file: Path | None,
+    cache: Path,
+    out: Path,
+    device: str,
+) -> None:
+    """Whatever is not asked for keeps its earlier result, and every step is cached, so a run can resume."""
+    is_sar = network.startswith("mstar")
+    for flag, asked, known in (("cells", cells or (), SAR_CELLS), ("methods", methods, METHODS)):
+        if unknown := set(asked) - set(known):
+            raise GuardError(f"--{flag} takes {', '.join(known)}, not {min(unknown)!r}.")
+    place = resolve_device(device)
+    experiment = Experiment(network, data, weights, train_epochs, images, None, key_file, cache, place, plain=is_sar)
+    out.mkdir(parents=True, exist_ok=True)
+    path = out / f"paper-{network}{'-plain' * (is_sar and weights is None)}.json"
+    results = json.loads(path.read_text()) if path.exists() else {}
+    results["machine"] = describe_machine(str(place))
+    if is_sar:
+        results["accuracy"] = float(experiment.benign("test").right.reshape(2, -1)[0].mean())
+        for name, found in _sar_results(experiment, cells or SAR_CELLS, methods, fed.Settings(fed_epochs)):
+            results.setdefault("cells", {}).setdefault(name, {}).update(found)
+            path.write_text(json.dumps(results))
+    else:
+        results |= twin_pair.pair_results(experiment)
+        path.write_text(json.dumps(results))
+    print(page := (pages.sar if is_sar else pages.twin)(network, results))
+    path.with_suffix(".md").write_text(page)
+
+
+def _sar_results(
+    experiment: Experiment, names: Sequence[str] | dict[str, Cell], methods: Sequence[str], settings: fed.Settings
+) -> Iterator[tuple[str, dict[str, Any]]]:
+    @functools.cache
+    def mahalanobis() -> baselines.Features:
+        return baselines.mahalanobis(experiment.reference, experiment.reference.labels)
+
+    @functools.cache
+    def packed() -> nn.Module:
+        (recipe := varied_recipe(experiment, fed="classifier")).tune_classifier()
+        return recipe.subject.classifier
+
+    for name in names:
+        cell = SAR_CELLS[name]
+        trial, found = sar.Trial(experiment, cell), experiment.examples("test", cell)
+        yield name, {"success": [len(found), found.attempts]}
+        if cell in ADAPTIVE or len(found) < LOWEST_SUCCESS * found.attempts or not experiment.examples("holdout", cell):
+            continue
+        if "baselines" in methods:
+            yield name, trial.untuned(experiment.reference, mahalanobis())
+        if "fed" in methods:
+            yield name, {"FED": trial.after_fed(settings, fresh=True)}
+        for change, varied in sar.variations(settings).items() if "causes" in methods else ():
+            yield name, {f"FED, {change}": trial.after_fed(varied, fresh=False)}
+        if "pack" in methods:
+            yield name, {"pack --fed classifier": trial.tuned(packed, experiment.recipe.options.budget, fresh=True)}

@@ -1,0 +1,149 @@
+"""The SAR paper's protocol: each detector is fitted and measured on one cell at a time."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bench.harness.cells import Cell, region_mask
+from bench.harness.experiment import Experiment, Seen, to_bytes
+from bench.harness.metrics import auroc, caught
+from bench.harness.twins import logits_of
+from bench.papers import baselines, fed
+from builder.attacks import Goal, run_attack
+from builder.images import augment
+from builder.subject import ChannelsLast
+from sdk.scoring import energy
+
+FEW_EXAMPLES = 16
+FRESH_SHARE = 0.25  # of the test images are attacked again after tuning
+# One change each from the paper's recipe.
+VARIATIONS: dict[str, dict[str, Any]] = {
+    f"{FEW_EXAMPLES} examples": {"most_examples": FEW_EXAMPLES},
+    "no noisy images in tuning": {"learns_noise": False},
+    "batch normalisation learning": {"learns_statistics": True},
+    "upper bound kept above the lower": {"keeps_gap": True},
+    "ten times the rate": {"rate": 10 * fed.PAPER_RATE},
+}
+
+Figures = dict[str, Any]
+Scored = dict[str, np.ndarray]  # by the name of the set
+
+
+@dataclass
+class Trial:
+    experiment: Experiment
+    cell: Cell
+
+    @cached_property
+    def sets(self) -> dict[str, dict[str, Seen]]:
+        """By split: clean images, noise as strong as the examples' changes, our benchmark's noise, and examples."""
+        found = {}
+        for split in ("holdout", "test"):
+            benign, examples = self.experiment.benign(split), self.experiment.examples(split, self.cell)
+            clean, strong = benign[: len(benign) // 2], benign[len(benign) // 2 :]
+            found[split] = {"clean": clean, "noisy": self._noisy(split, clean), "strong": strong, "examples": examples}
+        return found
+
+    def untuned(self, reference: Seen, mahalanobis: baselines.Features) -> dict[str, Figures]:
+        def everywhere(features: baselines.Features) -> Callable[[str], baselines.Features]:
+            return lambda split: features
+
+        methods: dict[str, Callable[[str], baselines.Features]] = {
+            "STD": everywhere(baselines.soft_threshold),
+            "ED": everywhere(lambda seen: baselines.energy_detector(seen)[:, None]),
+            "LID": lambda split: baselines.dimension_in_batches(self.sets[split]["clean"]),
+            "LID, among training images": everywhere(baselines.local_intrinsic_dimension(reference)),
+            "MD": everywhere(mahalanobis),
+        }
+        results = {
+            "ED, high energy alone": self._measure(
+                {n: baselines.energy_detector(s) for n, s in self.sets["test"].items()}
+            )
+        }
+        for method, features in methods.items():
+            held, test = (
+                {name: features(split)(seen) for name, seen in sets.items()} for split, sets in self.sets.items()
+            )
+            for name, most in ((method, None), (f"{method}, {FEW_EXAMPLES} examples", FEW_EXAMPLES)):
+                scorer = baselines.fit_scorer(np.concatenate([held["clean"], held["noisy"]]), held["examples"][:most])
+                results[name] = self._measure({name: scorer(rows) for name, rows in test.items()})
+        return results
+
+    def after_fed(self, settings: fed.Settings, fresh: bool) -> Figures:
+        held = self.sets["holdout"]
+        tune = partial(fed.tune, self.experiment, held["clean"], held["noisy"], [held["examples"]], settings)
+        return self.tuned(tune, settings, fresh)
+
+    def tuned(self, make: Callable[[], torch.nn.Module], how: object, fresh: bool) -> Figures:
+        """Its energy on the examples made before tuning, as in the paper; with `fresh`, also on new ones."""
+        experiment, held, test = self.experiment, self.sets["holdout"], self.sets["test"]
+
+        def run() -> dict[str, Tensor]:
+            network, sets = make(), test | {"held": held["examples"]}
+            logits = {name: logits_of(experiment, network, seen) for name, seen in sets.items()}
+            return logits | (self._attack_again(network, logits["clean"]) if fresh else {})
+
+        sizes = [len(seen) for seen in (*held.values(), *test.values())]
+        logits = experiment.stages.run("paper-trial", (experiment.fingerprint, self.cell, how, fresh, sizes), run)
+        scores = {name: energy(values).numpy() for name, values in logits.items()}
+        figures = self._measure(scores)
+        figures["accuracy"] = float((logits["clean"].argmax(1) == test["clean"].labels).float().mean())
+        figures["still fool"] = int((logits["examples"].argmax(1) != test["examples"].labels).sum())
+        for name in ("held", "fresh"):
+            if len(scores.get(name, ())):
+                figures[name] = self._measure(scores | {"examples": scores[name]})["paper"]
+        return figures
+
+    def _attack_again(self, tuned: torch.nn.Module, clean_logits: Tensor) -> dict[str, Tensor]:
+        images = self.experiment.split("test")[: len(clean_logits)]
+        images = images[clean_logits.argmax(1).cpu().numpy() == images.classes][: int(FRESH_SHARE * len(images))]
+        goal = Goal(images.labels(), mask=region_mask(self.experiment.regions(images), self.cell.region))
+        logits = run_attack(self.cell.attack, ChannelsLast(tuned, images[:2].images()), images.images(), goal)[1]
+        return {"fresh": logits[goal.lead(logits) > 0]}
+
+    def _noisy(self, split: str, clean: Seen) -> Seen:
+        """Gaussian noise in the cell's region, with the mean power of its examples' changes."""
+        experiment, examples = self.experiment, self.experiment.examples("test", self.cell)
+
+        def region(split: str, sources: np.ndarray) -> Tensor:
+            mask = region_mask(experiment.regions(experiment.split(split)[sources]), self.cell.region)
+            return torch.ones(len(sources), 1, *clean.pixels.shape[2:]) if mask is None else mask.cpu()
+
+        def make() -> dict[str, Tensor]:
+            change = (
+                examples.pixels.float() - torch.from_numpy(experiment.split("test")[examples.sources].pixels())
+            ) / 255
+            sigma = (change.square().mean(1).sum() / region("test", examples.sources).sum()).sqrt()
+            return {"pixels": to_bytes(augment.add_noise(clean.pixels / 255, sigma * region(split, clean.sources)))}
+
+        inputs = experiment.fingerprint, self.cell, split, len(clean), len(examples)
+        return experiment.observe(experiment.stages.run("noisy", inputs, make)["pixels"], clean.sources, split)
+
+    def _measure(self, scores: Scored) -> Figures:
+        """At 5% false alarms, under each rule for who counts as benign."""
+        test = self.sets["test"]
+        paired = np.isin(test["clean"].sources, test["examples"].sources) & test["noisy"].right
+        rules = {
+            "paper": np.append(scores["clean"], scores["noisy"]),
+            "right answers": np.append(scores["clean"][paired], scores["noisy"][paired]),
+            "clean alone": scores["clean"],
+            "strong noise": np.append(scores["clean"], scores["strong"]),
+        }
+        attacks = scores["examples"]
+        return {
+            rule: {
+                "caught": int(caught(benign, attacks, 0.05).sum()),
+                "of": len(attacks),
+                "auroc": auroc(benign, attacks),
+            }
+            for rule, benign in rules.items()
+        }
+
+
+def variations(settings: fed.Settings) -> dict[str, fed.Settings]:
+    return {name: replace(settings, **change) for name, change in VARIATIONS.items()}
