@@ -1,8 +1,9 @@
 """Detection results as a Markdown page."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
+from bench.harness.markdown import table
 from bench.papers import published
 from builder.statistics import Share
 
@@ -18,11 +19,6 @@ TITLES = {
     "twin-paper": "The twin paper's detector",
 }
 COUNTED = {"sources": "Files of other sources", "precision": "The default precision against fp32"}
-
-
-def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    lines = [header, ["---"] * len(header), *rows]
-    return "\n".join("| " + " | ".join(map(str, line)) + " |" for line in lines)
 
 
 def render(network: str, results: dict[str, Any], figures: Sequence[str]) -> str:

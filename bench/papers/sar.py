@@ -46,7 +46,12 @@ class Trial:
         for split in ("holdout", "test"):
             benign, examples = self.experiment.benign(split), self.experiment.examples(split, self.cell)
             clean, strong = benign[: len(benign) // 2], benign[len(benign) // 2 :]
-            found[split] = {"clean": clean, "noisy": self._noisy(split, clean), "strong": strong, "examples": examples}
+            found[split] = {
+                "clean": clean,
+                "noisy": self._noisy(split, clean, examples),
+                "strong": strong,
+                "examples": examples,
+            }
         return found
 
     def untuned(self, reference: Seen, mahalanobis: baselines.Features) -> dict[str, Figures]:
@@ -106,20 +111,16 @@ class Trial:
         logits = run_attack(self.cell.attack, ChannelsLast(tuned, images[:2].images()), images.images(), goal)[1]
         return {"fresh": logits[goal.lead(logits) > 0]}
 
-    def _noisy(self, split: str, clean: Seen) -> Seen:
-        """Gaussian noise in the cell's region, with the mean power of its examples' changes."""
-        experiment, examples = self.experiment, self.experiment.examples("test", self.cell)
-
-        def region(split: str, sources: np.ndarray) -> Tensor:
-            mask = region_mask(experiment.regions(experiment.split(split)[sources]), self.cell.region)
-            return torch.ones(len(sources), 1, *clean.pixels.shape[2:]) if mask is None else mask.cpu()
+    def _noisy(self, split: str, clean: Seen, examples: Seen) -> Seen:
+        """Gaussian noise in the cell's region, with the mean power of the examples' changes."""
+        experiment = self.experiment
 
         def make() -> dict[str, Tensor]:
-            change = (
-                examples.pixels.float() - torch.from_numpy(experiment.split("test")[examples.sources].pixels())
-            ) / 255
-            sigma = (change.square().mean(1).sum() / region("test", examples.sources).sum()).sqrt()
-            return {"pixels": to_bytes(augment.add_noise(clean.pixels / 255, sigma * region(split, clean.sources)))}
+            mask = region_mask(experiment.regions(experiment.split(split)[: len(clean)]), self.cell.region)
+            region = torch.ones_like(clean.pixels[:, :1]) if mask is None else mask.cpu()
+            change = (examples.pixels.float() - clean.pixels[examples.sources]) / 255
+            sigma = (change.square().mean(1).sum() / region[examples.sources].sum()).sqrt()
+            return {"pixels": to_bytes(augment.add_noise(clean.pixels / 255, sigma * region))}
 
         inputs = experiment.fingerprint, self.cell, split, len(clean), len(examples)
         return experiment.observe(experiment.stages.run("noisy", inputs, make)["pixels"], clean.sources, split)

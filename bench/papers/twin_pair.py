@@ -1,12 +1,17 @@
 """The twin paper's protocol: a plain and a keyed ResNet-18, and a detector on their logits."""
 
+from collections.abc import Callable
+from typing import Any
+
 import numpy as np
 import torch
+from sklearn.svm import SVC
 from torch import Tensor, nn
 
 from bench import networks
 from bench.harness.cells import Cell
 from bench.harness.experiment import Experiment, to_bytes
+from bench.harness.metrics import auroc
 from bench.papers import baselines
 from builder.attacks import Goal, run_attack
 from builder.compute import predict
@@ -23,6 +28,11 @@ CELLS = {
     "CW": Cell("CW", settings={"steps": 50, "searches": 2}, targeted=True),
     "JSMA": Cell("JSMA", settings={"steps": 160}, targeted=True),
     "untargeted FGSM": Cell("FGSM"),
+}
+FITTED_SHARE = 0.8
+DETECTORS: dict[str, tuple[list[str], Callable[[], object]]] = {  # what each reads, and its model
+    "Keyed twin": (["plain", "keyed"], lambda: SVC(C=10)),
+    "Lee's Mahalanobis": (["Lee"], lambda: None),
 }
 
 
@@ -68,8 +78,35 @@ def outputs(experiment: Experiment, name: str) -> dict[str, Tensor]:
     return experiment.stages.run("pair-outputs", inputs, run)
 
 
-def pair_results(experiment):
-    for name in ("clean", *CELLS):
-        found = outputs(experiment, name)
-        print(name, [float((found[k].argmax(1) == found["labels"]).float().mean()) for k in ("plain", "keyed")])
-    return {}
+def pair_results(experiment: Experiment) -> dict[str, Any]:
+    """Each classifier's accuracy, and each detector's figures on the last fifth of the images."""
+    found = {name: outputs(experiment, name) for name in ("clean", *CELLS)}
+    right = {
+        name: {model: (seen[model].argmax(1) == seen["labels"]).numpy() for model in ("plain", "keyed")}
+        for name, seen in found.items()
+    }
+    fits = np.arange(len(found["clean"]["labels"])) < FITTED_SHARE * len(found["clean"]["labels"])
+    results: dict[str, Any] = {
+        "images": [int(fits.sum()), int((~fits).sum())],
+        "accuracy": {name: {model: float(one.mean()) for model, one in both.items()} for name, both in right.items()},
+    }
+    for detector, (columns, model) in DETECTORS.items():
+        rows = {name: torch.cat([seen[column] for column in columns], 1).numpy() for name, seen in found.items()}
+        scorers = {name: baselines.fit_scorer(rows["clean"][fits], rows[name][fits], model()) for name in CELLS}
+        for name in CELLS:
+            fooled = right["clean"]["plain"] & ~right[name]["plain"]
+            results.setdefault(detector, {})[name] = {
+                rule: _measure(scorer(rows["clean"][~fits]), scorer(rows[name])[~fits & counted])
+                for rule, scorer, counted in (
+                    ("all", scorers[name], True),
+                    ("fooled", scorers[name], fooled),
+                    ("fitted on CW", scorers["CW"], True),
+                )
+                if (~fits & counted).any()
+            }
+    return results
+
+
+def _measure(clean: np.ndarray, attacked: np.ndarray) -> dict[str, float]:
+    accuracy = ((clean <= 0).mean() + (attacked > 0).mean()) / 2
+    return {"auroc": auroc(clean, attacked), "accuracy": float(accuracy), "examples": len(attacked)}

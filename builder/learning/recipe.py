@@ -1,5 +1,6 @@
 """The training stages in order: the classifier's FED if asked, the twin's trunk, its energy, and the three tests."""
 
+import math
 from typing import Any
 
 import torch
@@ -31,7 +32,7 @@ class Recipe(Job):
 
     def tune_classifier(self) -> dict[str, Any]:
         classifier, holdout = self.subject.classifier, (self.splits.fit, self.splits.calibration)
-        steps = int(tuning.CLASSIFIER_FED_SHARE * self.options.budget.fed_steps)
+        steps = math.ceil(tuning.CLASSIFIER_FED_SHARE * self.options.budget.fed_steps)
 
         def tune() -> dict[str, Tensor]:
             fed.tune_classifier(self.target, self.splits.train, self.eps, steps)

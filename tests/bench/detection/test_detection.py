@@ -17,7 +17,10 @@ from builder import options
 from sdk.contract import Contract
 
 
-def test_every_part_of_the_detection_benchmark_runs(splits, tmp_path, monkeypatch, one_graph):
+@pytest.fixture
+def small_mstar(splits, tmp_path, monkeypatch, one_graph):
+    """The digits stand in for the radar chips, in `tmp_path`."""
+
     def small(*_):
         layers = nn.Conv2d(1, 8, 3), nn.ReLU(), nn.MaxPool2d(2), nn.Conv2d(8, 8, 3), nn.Flatten()
         return nn.Sequential(*layers, nn.Linear(200, 10)).eval()
@@ -36,6 +39,9 @@ def test_every_part_of_the_detection_benchmark_runs(splits, tmp_path, monkeypatc
     # The two splits' files share names here, so either's regions serve.
     for split in ("test", "holdout"):
         shutil.copytree(tmp_path / "regions" / split, tmp_path / "regions", dirs_exist_ok=True)
+
+
+def test_every_part_of_the_detection_benchmark_runs(small_mstar, tmp_path):
     arguments = [
         "detection",
         "mstar-resnet34",
@@ -79,6 +85,32 @@ def test_every_part_of_the_detection_benchmark_runs(splits, tmp_path, monkeypatc
         assert cell[key] == pytest.approx((attacked.score[:, None] > clean.score[counted]).mean(), abs=5e-3)
     assert results["unfamiliar"]["methods"]["its familiarity test"]["cells"]["Uniform noise"]["auroc"] > 0.99
     assert "FED, fresh attacks" in (tmp_path / "out/mstar-resnet34.md").read_text()
+
+
+def test_the_sar_papers_protocol(small_mstar, tmp_path):
+    places = ["--data", tmp_path, "--cache", tmp_path / "cache", "--out", tmp_path / "out", "--device", "cpu"]
+    arguments = ["papers", "mstar-resnet34", *places, "--fed-epochs", 1, "--train-epochs", 10]
+    for more in (["CW R2", "--methods", "baselines,fed,causes,pack"], ["energy-aware FGSM global"]):
+        assert cli.main([*map(str, arguments), "--cells", *more]) == 0
+    cells = json.loads((tmp_path / "out/paper-mstar-resnet34-plain.json").read_text())["cells"]
+    assert list(cells) == ["CW R2", "energy-aware FGSM global"]
+    cell = cells["CW R2"]
+    assert cell["FED"]["paper"]["of"] == cell["success"][0] > 5
+    # So short a tuning leaves the energies almost as they were.
+    assert cell["FED"]["paper"]["auroc"] == pytest.approx(cell["ED, high energy alone"]["paper"]["auroc"], abs=0.02)
+    assert "(92.8)" in (tmp_path / "out/paper-mstar-resnet34-plain.md").read_text()
+    assert cli.main([*map(str, arguments), "--cells", "CW R9"]) == 2
+
+
+def test_the_twin_papers_protocol_counts_attacks_aimed_at_the_true_class(small_mstar, tmp_path, monkeypatch):
+    monkeypatch.setitem(experiment.DATA_SETS, "cifar10", experiment.DATA_SETS["mstar"])
+    places = ["--data", tmp_path, "--cache", tmp_path / "cache", "--out", tmp_path / "out", "--device", "cpu"]
+    assert cli.main(["papers", "cifar10-resnet18", *map(str, places), "--train-epochs", "3"]) == 0
+    results = json.loads((tmp_path / "out/paper-cifar10-resnet18.json").read_text())
+    assert results["images"] == [176, 44] and min(results["accuracy"]["clean"].values()) > 0.8
+    assert results["accuracy"]["JSMA"]["plain"] > 0.05
+    figures = results["Keyed twin"]["JSMA"]
+    assert figures["fooled"]["examples"] < figures["all"]["examples"] == 44
 
 
 def test_photographs_have_their_own_cells_and_the_sources_part(model, splits, tmp_path, monkeypatch, one_graph):
