@@ -105,7 +105,7 @@ def test_the_sar_papers_protocol(small_mstar, tmp_path):
 def test_the_twin_papers_protocol_counts_attacks_aimed_at_the_true_class(small_mstar, tmp_path, monkeypatch):
     monkeypatch.setitem(experiment.DATA_SETS, "cifar10", experiment.DATA_SETS["mstar"])
     places = ["--data", tmp_path, "--cache", tmp_path / "cache", "--out", tmp_path / "out", "--device", "cpu"]
-    assert cli.main(["papers", "cifar10-resnet18", *map(str, places), "--train-epochs", "3"]) == 0
+    assert cli.main(["papers", "cifar10-resnet18", *map(str, places), "--train-epochs", "10"]) == 0
     results = json.loads((tmp_path / "out/paper-cifar10-resnet18.json").read_text())
     assert results["images"] == [176, 44] and min(results["accuracy"]["clean"].values()) > 0.8
     assert results["accuracy"]["JSMA"]["plain"] > 0.05
