@@ -114,8 +114,14 @@ class Guard:
 
     @property
     def reruns(self) -> tuple[int, int]:
-        """How many images were run again in fp32, and how many had a first pass."""
+        """Of a guard with a first pass: how many images it ran in fp32, and how many in all."""
         return (self._backend.reruns, self._backend.images) if isinstance(self._backend, Cascade) else (0, 0)
+
+    def pin_first_pass(self) -> "Guard":
+        """For red teams: never skip the first pass after a run of reruns, as an attacker could arrange."""
+        if isinstance(self._backend, Cascade):
+            self._backend.may_skip = False
+        return self
 
     def differentiable(self) -> Any:
         """A torch module for red teams: float N x C x H x W in [0, 1] -> (logits, twin_logits, score), in fp32."""

@@ -140,7 +140,7 @@ class Experiment:
         bundle = self.bundle or self.cache / self.stages.name_for(self.network, inputs)
         if self.bundle is None and not bundle.exists():
             note(str(builder.pack(self.classifier.network, out=bundle, **paths, **self._settings)))
-        return Guard.load(bundle, self.device, threads=torch.get_num_threads())
+        return Guard.load(bundle, self.device, threads=torch.get_num_threads()).pin_first_pass()
 
     @cached_property
     def recipe(self) -> Recipe:

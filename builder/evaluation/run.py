@@ -65,7 +65,7 @@ def evaluate(
     if attackers is not None and (not attackers or set(attackers) - ATTACKERS.keys()):
         raise GuardError(f"--attackers takes one or more of {', '.join(ATTACKERS)}.")
     place = resolve_device(device)
-    guard = Guard.load(bundle, place, public_key=public_key, threads=torch.get_num_threads())
+    guard = Guard.load(bundle, place, public_key=public_key, threads=torch.get_num_threads()).pin_first_pass()
     assert guard.bundle is not None
     manifest = guard.bundle.manifest
     is_large = effort == "quick" and math.prod(guard.contract.shape) > LARGE_IMAGE

@@ -1,5 +1,6 @@
 import pickle
 from dataclasses import replace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -37,11 +38,25 @@ def test_the_default_gives_the_labels_and_flags_of_fp32(bundle, pixels, everythi
     assert auto.first_pass in ("int8", "bf16") and auto.precision == "auto"
     auto.check(pixels)
     assert 0 < auto.reruns[0] < 0.3 * auto.reruns[1]
-    found = pickle.loads(pickle.dumps(auto)).check(everything)
+    found = pickle.loads(pickle.dumps(auto)).pin_first_pass().check(everything)
     assert found.label.tolist() == expected.label.tolist()
     assert (found.flagged == expected.flagged).mean() >= 0.998 and not (found.flagged & ~expected.flagged).any()
     np.testing.assert_allclose(found.logits[found.flagged], expected.logits[found.flagged], atol=1e-3)
     assert np.abs(found.logits - expected.logits).max() > 1e-3
+
+
+@pytest.mark.parametrize(("is_pinned", "first_passes"), [(False, 16), (True, 64)])
+def test_a_stream_of_reruns_skips_most_first_passes(bundle, guard, pixels, is_pinned, first_passes):
+    auto = Guard.load(bundle, "cpu", "onnx")
+    auto = auto.pin_first_pass() if is_pinned else auto
+    quick = auto._backend._quick = Mock(wraps=auto._backend._quick)
+    noise = np.random.default_rng(0).integers(256, size=(64, *pixels.shape[1:]), dtype=np.uint8)
+    scores = [auto.check(image).score[0] for image in noise]
+    np.testing.assert_allclose(scores, guard.check(noise).score, rtol=1e-4)
+    assert quick.run.call_count == first_passes and auto.reruns == (64, 64)
+    for image in pixels[:20]:
+        auto.check(image)
+    assert quick.run.call_count == first_passes + 20
 
 
 def test_other_arithmetic_sends_the_default_back_to_fp32(bundle_copy, guard, pixels):
