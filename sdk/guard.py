@@ -54,7 +54,7 @@ class Guard:
         false_alarms_of: str | None = None,
         threads: int | None = None,
         providers: Sequence[Any] | None = None,
-        cuda_graphs: bool | None = None,
+        cuda_graphs: bool | None = False,
     ) -> "Guard":
         """Verify a bundle and start it. With `public_key`, only a bundle signed with its private half is opened."""
         runtime = backends.Runtime(backend, str(device), precision, threads, providers, cuda_graphs)

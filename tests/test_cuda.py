@@ -78,7 +78,7 @@ def test_a_uint8_cuda_tensor_needs_no_host_sync(bundle, pixels):
 def test_a_model_that_cannot_be_captured_runs_without_graphs(bundle, guard, pixels, monkeypatch):
     classify = Backend.classify
     monkeypatch.setattr(Backend, "classify", lambda self, images: classify(self, images) + 0 * images.sum().item())
-    on_gpu = Guard.load(bundle, precision="fp32")
+    on_gpu = Guard.load(bundle, precision="fp32", cuda_graphs=None)
     assert (on_gpu.check(pixels).label == guard.check(pixels).label).mean() > 0.99
     assert torch.rand(8, device="cuda").max() < 1  # a failed capture must leave the host's random numbers working
     with pytest.raises(GuardError, match="cannot run"):

@@ -13,7 +13,7 @@ from builder.attacks import ATTACKS, Attack, Kind
 EPS = 8 / 255
 REGIONS = ("global", "R1", "R2", "R3")
 SAR_ATTACKS = ("FGSM", "BIM", "CW", "DeepFool")
-DISGUISED = ("PGD", "smooth PGD", "PGD under noise", "faint PGD under noise", "PGD through JPEG")
+DISGUISED = ("PGD", "smooth PGD", "PGD under noise", "faint PGD under noise", "PGD through JPEG", "PGD, then JPEG")
 
 
 @dataclass(frozen=True)

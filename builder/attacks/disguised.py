@@ -29,6 +29,11 @@ def through_jpeg(model: Model, images: Tensor, goal: Goal, *, eps: float, qualit
     return compressed(pgd(lambda batch: model(compressed(batch)), images, goal, eps=eps, steps=steps))
 
 
+def then_jpeg(model: Model, images: Tensor, goal: Goal, *, eps: float, quality: int = 75) -> Tensor:
+    """A plain attack, saved as a JPEG afterwards. It fools less often and less firmly, so a guard sees less of it."""
+    return augment.jpeg(pgd(model, images, goal, eps=eps).detach(), quality)
+
+
 def smooth(model: Model, images: Tensor, goal: Goal, *, eps: float, coarseness: int = 4, steps: int = 12) -> Tensor:
     """An attack on a coarse grid, which leaves no fine texture."""
     eps, best = goal.budget(eps), Best(images)

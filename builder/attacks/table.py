@@ -9,7 +9,7 @@ from torch import Tensor
 
 from builder.attacks.carlini_wagner import carlini_wagner
 from builder.attacks.deepfool import deepfool
-from builder.attacks.disguised import from_noise, smooth, through_jpeg, under_noise
+from builder.attacks.disguised import from_noise, smooth, then_jpeg, through_jpeg, under_noise
 from builder.attacks.goal import Attack
 from builder.attacks.gradient_sign import bim, fgsm, patch, pgd
 from builder.attacks.jsma import jsma
@@ -57,6 +57,7 @@ ATTACKS = {
         Kind("PGD under noise", under_noise, "dense", DISGUISED, brief={"steps": 4}),
         Kind("faint PGD under noise", under_noise, "dense", DISGUISED, {"share": 0.5}),
         Kind("PGD through JPEG", through_jpeg, "dense", DISGUISED, brief={"steps": 4}),
+        Kind("PGD, then JPEG", then_jpeg, "dense", DISGUISED),
         Kind("JSMA", jsma, "sparse", BEYOND, {"steps": 24}, brief={"steps": 8, "gamma": 0.02}),
         Kind("scatterers", scatterers, "sparse", BEYOND, brief={"count": 6, "steps": 0}, suits=suits_scatterers),
         Kind("patch", patch, "patch", BEYOND, brief={"steps": 5}),
