@@ -1,6 +1,5 @@
 """FED: fine-tuning that widens the energy gap between clean and adversarial images, for either network."""
 
-import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, cast
@@ -9,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from builder.attacks import ATTACKS, PAPER_WEIGHT, Attack, Goal, bim, run_attack
-from builder.compute import in_mixed_precision
+from builder.attacks import PAPER_WEIGHT, Goal, bim, run_attack
+from builder.compute import batch_size, in_mixed_precision
 from builder.images import augment
 from builder.images.image_set import ImageSet
 from builder.learning import tuning
@@ -45,7 +44,10 @@ def tune_energy(
     bounds: tuple[float, float] | None = None,
     exact: bool = False,
 ) -> None:
-    """Equation 19, in place: cross-entropy plus `weight` times the hinge. Bounds default to the first batch's."""
+    """Equation 19, in place: cross-entropy plus `weight` times the hinge. Bounds default to the first batch's.
+
+    `exact` keeps float32, for a rate so low that bfloat16's rounding would hide each step.
+    """
     network.requires_grad_(True)
     forward = network if exact else in_mixed_precision(network)
     for _ in track(range(steps), "FED fine-tuning"):
@@ -82,29 +84,14 @@ def tune_branch(
 
 
 def tune_classifier(classifier: nn.Module, train: ImageSet, eps: float, steps: int) -> None:
-    """On the papers' attacks against the untuned weights, and on fresh ones against the weights of each step."""
-    size, forward = tuning.CLASSIFIER_BATCH, in_mixed_precision(classifier)
-
-    def attacked(attack: Attack, images: ImageSet) -> Tensor:
-        clean = images.images()
-        regions = augment.random_regions(clean, images.masks(), 0.5)
-        return run_attack(attack, forward, clean, Goal(images.labels(), mask=regions, levels=train.contract.levels))[0]
-
-    made = []
-    for name, share in track(list(tuning.CLASSIFIER_EXAMPLES.items()), "Making examples for FED"):
-        count = min(math.ceil(share * steps * size), tuning.BANK_VALUES // math.prod(train.contract.shape))
-        made.append(attacked(ATTACKS[name].at(eps, **ATTACKS[name].brief or {}), train.sample(count)))
+    """Each batch is attacked afresh: examples made against the old weights would flatter the result."""
+    size = batch_size(train[:1].images())
 
     def next_batch() -> Batch:
-        batch, fresh = train.sample(size), int(tuning.FRESH_SHARE * size)
-        stale = [found[torch.randint(len(found), ((size - fresh) // len(made),))] for found in made]
-        renewed = [attacked(partial(bim, eps=eps, steps=int(torch.randint(1, 5, ()))), batch[:fresh])] if fresh else []
-        benign = augment.round_to(augment.add_some_noise(batch.images(), eps), train.contract.levels)
-        return benign, batch.labels(), torch.cat(stale + renewed)
+        batch = train.sample(size)
+        images, labels = batch.images(), batch.labels()
+        goal = Goal(labels, mask=augment.random_regions(images, batch.masks(), 0.5), levels=train.contract.levels)
+        attack = partial(bim, eps=eps, steps=int(torch.randint(1, 5, ())))
+        return images, labels, run_attack(attack, in_mixed_precision(classifier), images, goal)[0]
 
-    optimiser = torch.optim.Adam(classifier.parameters(), tuning.CLASSIFIER_RATE)
-    schedule = torch.optim.lr_scheduler.LambdaLR(
-        optimiser, lambda step: min(1, 10 * (step + 1) / steps, 2 - 2 * step / steps)
-    )
-    optimiser.register_step_post_hook(lambda *_: schedule.step())
-    tune_energy(classifier, next_batch, optimiser, steps, tuning.CLASSIFIER_WEIGHT)
+    tune_energy(classifier, next_batch, torch.optim.Adam(classifier.parameters(), tuning.CLASSIFIER_RATE), steps)

@@ -52,10 +52,6 @@ SMALL_SIDE = 64  # a step on such images is cheap and shows the energy branch fe
 BANK_PER_ATTACK_IMAGE = 10  # a gradient costs far less than a set of attacks
 BANK_VALUES = 2**25  # bounds the bank's memory
 CLASSIFIER_RATE = 1e-5  # ten times the paper's, for a sixth of its steps
-CLASSIFIER_BATCH = 16
-CLASSIFIER_WEIGHT = 0.1
-CLASSIFIER_EXAMPLES = {"FGSM": 0.2, "BIM": 0.15, "CW": 0.05}
-FRESH_SHARE = 0.25
 CLASSIFIER_FED_SHARE = 0.2  # of the twin's FED steps: each runs the large network
 
 # The tests
