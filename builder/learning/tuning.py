@@ -60,7 +60,8 @@ CLASSIFIER_FED_SHARE = 0.2  # of the twin's FED steps: each runs the large netwo
 SHARES = 0.7, 0.25, 0.05
 PAIR_SHARES = 0.85, 0.12, 0.03  # with two trunks: the accurate one needs few flags, and the hardened one all it can get
 # Of the agreement test's, with one pretrained trunk and with two: the margin, the divergence, the hardened margin.
-CUTS = {1: (0.2, 0.8, 0.0), 2: (0.1, 0.15, 0.75)}
+# An attack that barely flips the label leaves the divergence small, so one trunk leans on its margin.
+CUTS = {1: (0.8, 0.2, 0.0), 2: (0.1, 0.15, 0.75)}
 TAIL = 0.1  # the share of benign images from which a score's exponential tail is estimated
 FAMILIAR_IMAGES = 4000  # enough for the covariance of some hundreds of features
 RIDGE = 0.01  # of a feature's variance: directions with less would magnify the differences between runtimes
