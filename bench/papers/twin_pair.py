@@ -15,7 +15,7 @@ from bench.harness.metrics import auroc
 from bench.papers import baselines
 from builder.attacks import Goal, run_attack
 from builder.compute import predict
-from builder.networks.keyed import BlockShuffle
+from builder.networks import BlockShuffle
 from builder.progress import note
 from builder.subject import ChannelsLast, Classifier
 
