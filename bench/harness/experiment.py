@@ -182,7 +182,7 @@ class Experiment:
             fooled = logits.argmax(1) != labels
             return {"pixels": to_bytes(found[fooled]), "rows": rows[fooled], "attempts": torch.tensor(len(rows))}
 
-        inputs = self.fingerprint, images.fingerprint(), cell, cell.kind.settings, masks is None or _digest(masks)
+        inputs = self.fingerprint, images.fingerprint(), cell, cell.kind.settings, masks is None or digest(masks)
         made = self.stages.run("examples", inputs, attack)
         seen = self.observe(made["pixels"], made["rows"].numpy(), split)
         return replace(seen, attempts=int(made["attempts"]))[~seen.right]  # on a GPU, a near tie can turn back
@@ -196,7 +196,7 @@ class Experiment:
         labels = torch.from_numpy(self.split(split).classes[sources])
         if not len(pixels):
             return Seen(pixels, torch.empty(0, self.data.class_count), [], sources, labels)
-        made = self.stages.run("outputs", (self.fingerprint, _digest(pixels)), run)
+        made = self.stages.run("outputs", (self.fingerprint, digest(pixels)), run)
         return Seen(pixels, made.pop("logits"), [made[name] for name in sorted(made)], sources, labels)
 
     def regions(self, images: ImageSet) -> Tensor | None:
@@ -242,5 +242,5 @@ def score_cells(scorer: Scorer, benign: Seen, attacks: dict[str, Seen]) -> dict[
     return {name: benign.scored(benign_scores, seen, scorer(seen)) for name, seen in attacks.items()}
 
 
-def _digest(values: Tensor) -> str:
+def digest(values: Tensor) -> str:
     return hashlib.sha256(values.contiguous().numpy(force=True).data).hexdigest()

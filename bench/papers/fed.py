@@ -5,14 +5,16 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
 from bench.harness.cells import Cell, paper_cells
-from bench.harness.experiment import Experiment, Seen, score_cells, usable
+from bench.harness.experiment import Experiment, Seen, digest, score_cells, usable
 from bench.harness.metrics import Scores, measure
+from bench.harness.resuming import resumed
 from bench.papers.baselines import energy_detector
 from builder.attacks import PAPER_WEIGHT
 from builder.learning import fed
@@ -50,19 +52,21 @@ def tune(experiment: Experiment, clean: Seen, noisy: Seen, examples: Sequence[Se
     benign = [seen.pixels[:count].to(device) / 255 for seen in (clean, noisy)[: 1 + settings.learns_noise]]
     attacked = torch.cat([seen.pixels for seen in examples])[: settings.most_examples].to(device) / 255
     steps = max(int(settings.epochs * count / BATCH), 1)
-    order = iter(
-        torch.cat([torch.randperm(count) for _ in range(math.ceil(steps * BATCH / count))]).to(device).split(BATCH)
-    )
+    order = torch.cat([torch.randperm(count) for _ in range(math.ceil(steps * BATCH / count))]).to(device).split(BATCH)
+    drawn = torch.randint(len(attacked), (steps, BATCH)).to(device)
 
-    def next_batch() -> fed.Batch:
-        rows, drawn = next(order), torch.randint(len(attacked), (BATCH,), device=device)
-        return torch.cat([images[rows] for images in benign]), labels[rows].repeat(len(benign)), attacked[drawn]
+    def batch(step: int) -> fed.Batch:
+        rows = order[step]
+        return torch.cat([images[rows] for images in benign]), labels[rows].repeat(len(benign)), attacked[drawn[step]]
 
     low, high = energy(clean.logits), energy(torch.cat([seen.logits for seen in examples]))
     bounds = fed.energy_bounds(low, high) if settings.keeps_gap else (float(low.mean()), float(high.mean()))
     network = ChannelsLast(classifier, attacked[:2]).train(settings.learns_statistics)
     optimiser = torch.optim.Adam(classifier.parameters(), settings.rate, fused=True)
-    fed.tune_energy(network, next_batch, optimiser, steps, settings.weight, bounds, exact=True)
+    inputs = experiment.fingerprint, settings, [digest(values) for values in (*benign, attacked, drawn)]
+    with resumed(experiment.stages.folder / experiment.stages.name_for("tuning", inputs), network, optimiser) as done:
+        next_batch = partial(next, map(batch, range(done, steps)))
+        fed.tune_energy(network, next_batch, optimiser, steps - done, settings.weight, bounds, exact=True)
     return classifier
 
 

@@ -8,6 +8,7 @@ from torch import Tensor
 from builder.attacks.apgd import Objective
 from builder.attacks.goal import Goal
 from builder.images.augment import random_boxes
+from builder.progress import track
 
 FIRST_AREA = 0.3  # of the image; the squares shrink to a fiftieth of that
 
@@ -21,7 +22,7 @@ def square(objective: Objective, images: Tensor, goal: Goal, *, eps: float, quer
         return eps * (2 * torch.randint(2, shape, device=images.device) - 1)
 
     best, best_value = images.clone(), images.new_full((count,), -torch.inf)
-    for query in range(queries):
+    for query in track(range(queries), f"Querying at {255 * eps:.3g}/255"):
         if not len(rows := (best_value < torch.inf).nonzero()[:, 0]):
             break
         if query == 0:

@@ -43,7 +43,7 @@ def contest(
         for ledger in track(ledgers["no_key"], "Attacker with an own twin"):
             attackers.has_own_twin(surrogate, ledger, plan)
     if len(arenas["queries"]):
-        for ledger in track(ledgers["queries"], "Attacker with queries"):
+        for ledger in ledgers["queries"]:
             attackers.only_queries(ledger, plan.queries)
     if len(arenas["bundle"]):
         leads = [attackers.holds_bundle(box, one, plan) for one in track(ledgers["bundle"], "Attacker with the bundle")]
