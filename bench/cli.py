@@ -13,6 +13,7 @@ NETWORKS: tuple[str, ...] = (
     "mstar-vgg16",
     "cifar10-resnet56",
     "cifar10-resnet18",
+    "cifar10-resnet10",
 )
 NETWORKS += ("flowers-resnet18", "imagenet-resnet50")
 PARTS = (
@@ -64,7 +65,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     add("--unrelated", type=Path, nargs="*", default=[], help="images of other things, for the part `unfamiliar`")
     add("--bundle", type=Path, help="measure this bundle of the same classifier, in place of a default pack")
 
-    add = experiment("papers", "Each paper's own experiment, beside its published tables.", NETWORKS[:5])
+    add = experiment("papers", "Each paper's own experiment, beside its published tables.", NETWORKS[:6])
     add("--cells", type=words, help='on MSTAR, such as "FGSM global,BIM R2" (default: all)')
     add("--methods", type=words, default=["baselines", "fed"], help="on MSTAR, of baselines,fed,causes,pack")
     add("--images", type=int, default=5000, help="the most images attacked in each split")

@@ -1,6 +1,8 @@
 """The papers' classifiers, and the one recipe that trains any of them."""
 
 import contextlib
+from collections.abc import Sequence
+from itertools import pairwise
 from pathlib import Path
 
 import torch
@@ -16,42 +18,45 @@ from builder.subject import load_model, load_weights
 
 SMALLEST_BATCH, STEPS_PER_EPOCH = 32, 100
 PLAIN_RATE = 1e-3
+CIFAR_RESNETS = {  # widths, strides, and blocks in a stage
+    "resnet56": ((16, 16, 32, 64), (1, 1, 2, 2), 9),
+    "resnet10": ((32, 48, 96, 128, 192), (2, 1, 2, 1, 2), 1),  # ResNet-18, cut down for a CPU
+}
 
 
 class _Block(nn.Module):
-    def __init__(self, inputs: int, outputs: int) -> None:
+    def __init__(self, inputs: int, outputs: int, stride: int = 1) -> None:
         super().__init__()
-        self.extra = (outputs - inputs) // 2
-        self.conv1 = nn.Conv2d(inputs, outputs, 3, 2 if self.extra else 1, 1, bias=False)
+        self.extra, self.stride = (outputs - inputs) // 2, stride
+        self.conv1 = nn.Conv2d(inputs, outputs, 3, stride, 1, bias=False)
         self.conv2 = nn.Conv2d(outputs, outputs, 3, 1, 1, bias=False)
         self.bn1, self.bn2 = nn.BatchNorm2d(outputs), nn.BatchNorm2d(outputs)
 
     def forward(self, x: Tensor) -> Tensor:
-        shortcut = F.pad(x[:, :, ::2, ::2], (0, 0, 0, 0, self.extra, self.extra)) if self.extra else x
+        kept = x[:, :, :: self.stride, :: self.stride]
+        shortcut = F.pad(kept, (0, 0, 0, 0, self.extra, self.extra)) if self.extra else x
         return F.relu(self.bn2(self.conv2(F.relu(self.bn1(self.conv1(x))))) + shortcut)
 
 
-class ResNet56(nn.Module):
+class CifarResNet(nn.Sequential):
     """He et al.'s CIFAR network, with the layer names of Yerlan Idelbayev's checkpoint."""
 
-    def __init__(self) -> None:
+    def __init__(self, channels: int, widths: Sequence[int], strides: Sequence[int], blocks: int) -> None:
+        """`widths` and `strides` are the first convolution's, then each stage's."""
         super().__init__()
-        self.conv1, self.bn1 = nn.Conv2d(3, 16, 3, 1, 1, bias=False), nn.BatchNorm2d(16)
-        self.layer1, self.layer2, self.layer3 = (
-            nn.Sequential(_Block(inputs, width), *(_Block(width, width) for _ in range(8)))
-            for inputs, width in ((16, 16), (16, 32), (32, 64))
-        )
-        self.linear = nn.Linear(64, 10)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.linear(self.layer3(self.layer2(self.layer1(F.relu(self.bn1(self.conv1(x)))))).mean((2, 3)))
+        self.conv1 = nn.Conv2d(channels, widths[0], 3, strides[0], 1, bias=False)
+        self.bn1, self.relu = nn.BatchNorm2d(widths[0]), nn.ReLU()
+        for index, ((inputs, width), stride) in enumerate(zip(pairwise(widths), strides[1:], strict=True), 1):
+            rest = (_Block(width, width) for _ in range(blocks - 1))
+            self.add_module(f"layer{index}", nn.Sequential(_Block(inputs, width, stride), *rest))
+        self.pool, self.flatten, self.linear = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(widths[-1], 10)
 
 
 def build(architecture: str, channels: int, weights: Path | None = None) -> nn.Module:
     if weights is not None and architecture in ("resnet34", "densenet121"):
         return load_model(f"torchvision:{architecture}", weights).eval()
-    if architecture == "resnet56":
-        network: nn.Module = ResNet56()
+    if architecture in CIFAR_RESNETS:
+        network: nn.Module = CifarResNet(channels, *CIFAR_RESNETS[architecture])
     else:  # VGG-16 with batch normalisation, without which it does not train from scratch in a few epochs
         network = torchvision.models.get_model(architecture.replace("vgg16", "vgg16_bn"), num_classes=10)
         name, first = next((name, layer) for name, layer in network.named_modules() if isinstance(layer, nn.Conv2d))

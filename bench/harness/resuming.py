@@ -1,12 +1,15 @@
 """Lets a long training carry on where a stopped run left it."""
 
 import contextlib
+import io
 import time
 from collections.abc import Iterator
 from pathlib import Path
 
 import torch
 from torch import nn
+
+from builder.learning.stages import write_whole
 
 SAVE_SECONDS = 60.0
 
@@ -25,9 +28,9 @@ def resumed(path: Path, network: nn.Module, optimiser: torch.optim.Optimizer) ->
         nonlocal steps, saved_at
         steps += 1
         if time.monotonic() - saved_at >= SAVE_SECONDS:
-            partial = path.with_suffix(".partial")
-            torch.save({"network": network.state_dict(), "optimiser": optimiser.state_dict(), "steps": steps}, partial)
-            partial.replace(path)
+            saved = io.BytesIO()
+            torch.save({"network": network.state_dict(), "optimiser": optimiser.state_dict(), "steps": steps}, saved)
+            write_whole(path, saved.getvalue())
             saved_at = time.monotonic()
 
     with optimiser.register_step_post_hook(save):

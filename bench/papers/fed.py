@@ -5,7 +5,6 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -55,7 +54,7 @@ def tune(experiment: Experiment, clean: Seen, noisy: Seen, examples: Sequence[Se
     order = torch.cat([torch.randperm(count) for _ in range(math.ceil(steps * BATCH / count))]).to(device).split(BATCH)
     drawn = torch.randint(len(attacked), (steps, BATCH)).to(device)
 
-    def batch(step: int) -> fed.Batch:
+    def batch_at(step: int) -> fed.Batch:
         rows = order[step]
         return torch.cat([images[rows] for images in benign]), labels[rows].repeat(len(benign)), attacked[drawn[step]]
 
@@ -65,8 +64,7 @@ def tune(experiment: Experiment, clean: Seen, noisy: Seen, examples: Sequence[Se
     optimiser = torch.optim.Adam(classifier.parameters(), settings.rate, fused=True)
     inputs = experiment.fingerprint, settings, [digest(values) for values in (*benign, attacked, drawn)]
     with resumed(experiment.stages.folder / experiment.stages.name_for("tuning", inputs), network, optimiser) as done:
-        next_batch = partial(next, map(batch, range(done, steps)))
-        fed.tune_energy(network, next_batch, optimiser, steps - done, settings.weight, bounds, exact=True)
+        fed.tune_energy(network, batch_at, optimiser, range(done, steps), settings.weight, bounds, exact=True)
     return classifier
 
 

@@ -52,7 +52,7 @@ def papers(
     results["machine"] = describe_machine(str(place))
     if is_sar:
         results["accuracy"] = float(experiment.benign("test").right.reshape(2, -1)[0].mean())
-        for name, found in _sar_results(experiment, cells or SAR_CELLS, methods, fed.Settings(fed_epochs)):
+        for name, found in _sar_results(experiment, cells or SAR_CELLS, methods, fed.Settings.shortened(fed_epochs)):
             results.setdefault("cells", {}).setdefault(name, {}).update(found)
             path.write_text(json.dumps(results))
     else:
@@ -74,6 +74,7 @@ def _sar_results(
         (recipe := varied_recipe(experiment, fed="classifier")).tune_classifier()
         return recipe.subject.classifier
 
+    tuning = "FED" if settings.epochs == fed.PAPER_EPOCHS else f"FED, {settings.epochs:g} epochs"
     for name in names:
         cell = SAR_CELLS[name]
         trial, found = sar.Trial(experiment, cell), experiment.examples("test", cell)
@@ -83,8 +84,8 @@ def _sar_results(
         if "baselines" in methods:
             yield name, trial.untuned(experiment.reference, mahalanobis())
         if "fed" in methods:
-            yield name, {"FED": trial.after_fed(settings, fresh=True)}
+            yield name, {tuning: trial.after_fed(settings, fresh=True)}
         for change, varied in sar.variations(settings).items() if "causes" in methods else ():
-            yield name, {f"FED, {change}": trial.after_fed(varied, fresh=False)}
+            yield name, {f"{tuning}, {change}": trial.after_fed(varied, fresh=False)}
         if "pack" in methods:
             yield name, {"pack --fed classifier": trial.tuned(packed, experiment.recipe.options.budget, fresh=True)}

@@ -23,10 +23,10 @@ FEW_EXAMPLES = 16
 FRESH_SHARE = 0.25  # of the test images are attacked again after tuning
 # One change each from the paper's recipe.
 VARIATIONS: dict[str, dict[str, Any]] = {
+    "upper bound kept above the lower": {"keeps_gap": True},
     f"{FEW_EXAMPLES} examples": {"most_examples": FEW_EXAMPLES},
     "no noisy images in tuning": {"learns_noise": False},
     "batch normalisation learning": {"learns_statistics": True},
-    "upper bound kept above the lower": {"keeps_gap": True},
     "ten times the rate": {"rate": 10 * fed.PAPER_RATE},
 }
 

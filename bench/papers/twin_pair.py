@@ -1,4 +1,4 @@
-"""The twin paper's protocol: a plain and a keyed ResNet-18, and a detector on their logits."""
+"""The twin paper's protocol: a plain and a keyed ResNet, and a detector on their logits."""
 
 from collections.abc import Callable
 from typing import Any
@@ -48,7 +48,7 @@ def keyed_classifier(experiment: Experiment) -> nn.Module:
         networks.train(learner := fresh(), train, experiment.train_epochs)
         return learner.state_dict()
 
-    keyed, inputs = fresh(), (experiment.key, experiment.train_epochs, train.fingerprint())
+    keyed, inputs = fresh(), (experiment.network, experiment.key, experiment.train_epochs, train.fingerprint())
     keyed.load_state_dict(experiment.stages.run("keyed", inputs, trained))
     return keyed.eval().requires_grad_(False)
 
@@ -73,8 +73,8 @@ def outputs(experiment: Experiment, name: str) -> dict[str, Tensor]:
             "Lee": distances,
         }
 
-    weights = experiment.weights and experiment.fingerprint
-    inputs = weights, experiment.train_epochs, experiment.key, CELLS.get(name), [one.fingerprint() for one in splits]
+    pair = experiment.fingerprint, experiment.train_epochs, experiment.key
+    inputs = pair, CELLS.get(name), [one.fingerprint() for one in splits]
     return experiment.stages.run("pair-outputs", inputs, run)
 
 

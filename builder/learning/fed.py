@@ -37,9 +37,9 @@ def energy_hinge(clean: Tensor, adversarial: Tensor, bounds: tuple[float, float]
 
 def tune_energy(
     network: nn.Module,
-    next_batch: Callable[[], Batch],
+    batch_at: Callable[[int], Batch],
     optimiser: Any,
-    steps: int,
+    steps: range,
     weight: float = PAPER_WEIGHT,
     bounds: tuple[float, float] | None = None,
     exact: bool = False,
@@ -50,8 +50,8 @@ def tune_energy(
     """
     network.requires_grad_(True)
     forward = network if exact else in_mixed_precision(network)
-    for _ in track(range(steps), "FED fine-tuning"):
-        clean, labels, adversarial = next_batch()
+    for step in track(steps, "FED fine-tuning"):
+        clean, labels, adversarial = batch_at(step)
         logits = forward(torch.cat([clean, adversarial]))
         low, high = energy(logits).split([len(clean), len(adversarial)])
         bounds = bounds or energy_bounds(low.detach(), high.detach())
@@ -66,7 +66,7 @@ def tune_branch(
 ) -> None:
     """The twin's energy branch has one output, so it has no cross-entropy and cannot disturb the trunk."""
 
-    def next_batch() -> Batch:
+    def batch_at(step: int) -> Batch:
         clean, adversarial = bank.perturb(tuning.BRANCH_BATCH, families, eps)
         others = train[torch.randint(len(train), (tuning.BRANCH_BATCH - tuning.PAIRED,)).numpy()]
         window = augment.random_window(train.contract.shape[1:], clean.shape[2:])
@@ -80,18 +80,18 @@ def tune_branch(
         )
 
     with cast(Texture, branch[0]).whitened(train, eps):
-        tune_energy(branch.train(), next_batch, Optimiser(branch, steps), steps, weight=1.0)
+        tune_energy(branch.train(), batch_at, Optimiser(branch, steps), range(steps), weight=1.0)
 
 
 def tune_classifier(classifier: nn.Module, train: ImageSet, eps: float, steps: int) -> None:
     """Each batch is attacked afresh: examples made against the old weights would flatter the result."""
     size = batch_size(train[:1].images())
 
-    def next_batch() -> Batch:
+    def batch_at(step: int) -> Batch:
         batch = train.sample(size)
         images, labels = batch.images(), batch.labels()
         goal = Goal(labels, mask=augment.random_regions(images, batch.masks(), 0.5), levels=train.contract.levels)
         attack = partial(bim, eps=eps, steps=int(torch.randint(1, 5, ())))
         return images, labels, run_attack(attack, in_mixed_precision(classifier), images, goal)[0]
 
-    tune_energy(classifier, next_batch, torch.optim.Adam(classifier.parameters(), tuning.CLASSIFIER_RATE), steps)
+    tune_energy(classifier, batch_at, torch.optim.Adam(classifier.parameters(), tuning.CLASSIFIER_RATE), range(steps))

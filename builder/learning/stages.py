@@ -37,10 +37,7 @@ class Stages:
         if not path.exists():
             with seeded(int(path.stem[-12:], 16)):
                 tensors = {key: value.detach().cpu().clone().contiguous() for key, value in make().items()}
-            partial = path.with_suffix(f".{os.getpid()}.partial")  # packs may share the folder
-            partial.unlink(missing_ok=True)
-            keys.write_secret(partial, safetensors.torch.save(tensors))
-            partial.replace(path)
+            write_whole(path, safetensors.torch.save(tensors))
         return safetensors.torch.load(path.read_bytes())
 
     def random_key(self) -> bytes:
@@ -49,6 +46,14 @@ class Stages:
         if not path.exists():
             keys.write_secret(path, keys.new_key())
         return keys.read_key(path)
+
+
+def write_whole(path: Path, content: bytes) -> None:
+    """Private, and never seen half written, even where runs share the folder."""
+    partial = path.with_suffix(f".{os.getpid()}.partial")
+    partial.unlink(missing_ok=True)
+    keys.write_secret(partial, content)
+    partial.replace(path)
 
 
 @contextlib.contextmanager
