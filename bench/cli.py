@@ -49,6 +49,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         add("--data", type=Path, required=True, help="holds train, holdout and test, as folders or .npz files")
         add("--weights", type=Path, help="the classifier's; without them it is trained")
         add("--train-epochs", type=int, default=30, help="for a classifier without --weights")
+        add("--fed-epochs", type=float, default=30, help="the learning rate is the paper's times 30 over this")
         add("--key-file", type=Path, help="default: a random key, kept in the cache")
         add("--cache", type=Path, default=Path(".cache"))
         add("--out", type=Path, default=Path(".cache/results"))
@@ -59,7 +60,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
     add("--parts", type=words, help=f"of {','.join(PARTS)} (default: all that apply)")
     add("--images", type=int, default=500, help="test images attacked in each cell")
     add("--benign", type=int, help="clean test images, each also used with noise (default: all)")
-    add("--fed-epochs", type=float, default=30, help="the learning rate is the paper's times 30 over this")
     add("--fed-per-cell", action="store_true", help="one FED for each attack and region, not each attack")
     add("--ablation-share", type=float, default=1, help="of the default training, for retrained twins, or 0")
     add("--unrelated", type=Path, nargs="*", default=[], help="images of other things, for the part `unfamiliar`")
@@ -67,9 +67,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
     add = experiment("papers", "Each paper's own experiment, beside its published tables.", NETWORKS[:6])
     add("--cells", type=words, help='on MSTAR, such as "FGSM global,BIM R2" (default: all)')
-    add("--methods", type=words, default=["baselines", "fed"], help="on MSTAR, of baselines,fed,causes,pack")
-    add("--images", type=int, default=5000, help="the most images attacked in each split")
-    add("--fed-epochs", type=float, default=30)
+    methods = "on MSTAR, of baselines,fed,pack, and FED with one change: bounds,examples,noise,statistics,rate"
+    add("--methods", type=words, default=["baselines", "fed"], help=methods)
+    add("--images", type=int, default=5000, help="the most test images attacked, times 3 for FGSM and BIM on MSTAR")
 
     add = commands.add_parser("latency", help="Time a bundle on this machine, beside the bare model.").add_argument
     add("bundle", type=Path)

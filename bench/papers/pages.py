@@ -92,11 +92,13 @@ def _causes(cell: dict[str, Any]) -> str:
             method,
             *(_beside(_percent(figures.get(rule), "caught")) for rule in (*RULES, "held", "fresh")),
             _beside(figures.get("accuracy") and 100 * figures["accuracy"]),
+            " / ".join(map(_beside, figures.get("mean energy", ()))),
         ]
         for method, figures in cell.items()
         if method != "success"
     ]
-    return table(["Method", *RULES.values(), "Holdout's examples", "Fresh attacks", "Accuracy"], rows)
+    others = "Holdout's examples", "Fresh attacks", "Accuracy", "Mean energy, clean / examples"
+    return table(["Method", *RULES.values(), *others], rows)
 
 
 def _padded(names: Sequence[str], values: Sequence[float | None]) -> list[tuple[str, float | None]]:

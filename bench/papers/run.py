@@ -22,7 +22,7 @@ SCALED = [
 ]
 ADAPTIVE = [Cell("energy-aware FGSM"), Cell("energy-aware BIM")]
 SAR_CELLS = {cell.name: cell for cell in (*paper_cells("mstar"), *SCALED, *ADAPTIVE)}
-METHODS = ("baselines", "fed", "causes", "pack")
+METHODS = ("baselines", "fed", *sar.VARIATIONS, "pack")
 
 
 def papers(
@@ -77,15 +77,16 @@ def _sar_results(
     tuning = "FED" if settings.epochs == fed.PAPER_EPOCHS else f"FED, {settings.epochs:g} epochs"
     for name in names:
         cell = SAR_CELLS[name]
-        trial, found = sar.Trial(experiment, cell), experiment.examples("test", cell)
+        trial = sar.Trial(experiment, cell)
+        found = trial.examples("test")
         yield name, {"success": [len(found), found.attempts]}
-        if cell in ADAPTIVE or len(found) < LOWEST_SUCCESS * found.attempts or not experiment.examples("holdout", cell):
+        if cell in ADAPTIVE or len(found) < LOWEST_SUCCESS * found.attempts or not trial.examples("holdout"):
             continue
         if "baselines" in methods:
             yield name, trial.untuned(experiment.reference, mahalanobis())
         if "fed" in methods:
             yield name, {tuning: trial.after_fed(settings, fresh=True)}
-        for change, varied in sar.variations(settings).items() if "causes" in methods else ():
-            yield name, {f"{tuning}, {change}": trial.after_fed(varied, fresh=False)}
+        for change, vary in (sar.VARIATIONS[method] for method in methods if method in sar.VARIATIONS):
+            yield name, {f"{tuning}, {change}": trial.after_fed(vary(settings), fresh=False)}
         if "pack" in methods:
             yield name, {"pack --fed classifier": trial.tuned(packed, experiment.recipe.options.budget, fresh=True)}

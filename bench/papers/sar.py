@@ -22,12 +22,12 @@ from sdk.scoring import energy
 FEW_EXAMPLES = 16
 FRESH_SHARE = 0.25  # of the test images are attacked again after tuning
 # One change each from the paper's recipe.
-VARIATIONS: dict[str, dict[str, Any]] = {
-    "upper bound kept above the lower": {"keeps_gap": True},
-    f"{FEW_EXAMPLES} examples": {"most_examples": FEW_EXAMPLES},
-    "no noisy images in tuning": {"learns_noise": False},
-    "batch normalisation learning": {"learns_statistics": True},
-    "ten times the rate": {"rate": 10 * fed.PAPER_RATE},
+VARIATIONS: dict[str, tuple[str, Callable[[fed.Settings], fed.Settings]]] = {
+    "bounds": ("upper bound kept above the lower", partial(replace, keeps_gap=True)),
+    "examples": (f"{FEW_EXAMPLES} examples", partial(replace, most_examples=FEW_EXAMPLES)),
+    "noise": ("no noisy images in tuning", partial(replace, learns_noise=False)),
+    "statistics": ("batch normalisation learning", partial(replace, learns_statistics=True)),
+    "rate": ("ten times the rate", lambda settings: replace(settings, rate=10 * settings.rate)),
 }
 
 Figures = dict[str, Any]
@@ -39,12 +39,17 @@ class Trial:
     experiment: Experiment
     cell: Cell
 
+    def examples(self, split: str) -> Seen:
+        """The whole holdout is attacked, as in the paper."""
+        count = len(self.experiment.split(split)) if split == "holdout" else None
+        return self.experiment.examples(split, self.cell, count)
+
     @cached_property
     def sets(self) -> dict[str, dict[str, Seen]]:
         """By split: clean images, noise as strong as the examples' changes, our benchmark's noise, and examples."""
         found = {}
         for split in ("holdout", "test"):
-            benign, examples = self.experiment.benign(split), self.experiment.examples(split, self.cell)
+            benign, examples = self.experiment.benign(split), self.examples(split)
             clean, strong = benign[: len(benign) // 2], benign[len(benign) // 2 :]
             found[split] = {
                 "clean": clean,
@@ -65,11 +70,7 @@ class Trial:
             "LID, among training images": everywhere(baselines.local_intrinsic_dimension(reference)),
             "MD": everywhere(mahalanobis),
         }
-        results = {
-            "ED, high energy alone": self._measure(
-                {n: baselines.energy_detector(s) for n, s in self.sets["test"].items()}
-            )
-        }
+        results = {"ED, high energy alone": self._energies({n: seen.logits for n, seen in self.sets["test"].items()})}
         for method, features in methods.items():
             held, test = (
                 {name: features(split)(seen) for name, seen in sets.items()} for split, sets in self.sets.items()
@@ -95,10 +96,13 @@ class Trial:
 
         sizes = [len(seen) for seen in (*held.values(), *test.values())]
         logits = experiment.stages.run("paper-trial", (experiment.fingerprint, self.cell, how, fresh, sizes), run)
+        return self._energies(logits)
+
+    def _energies(self, logits: dict[str, Tensor]) -> Figures:
         scores = {name: energy(values).numpy() for name, values in logits.items()}
         figures = self._measure(scores)
-        figures["accuracy"] = float((logits["clean"].argmax(1) == test["clean"].labels).float().mean())
-        figures["still fool"] = int((logits["examples"].argmax(1) != test["examples"].labels).sum())
+        figures["accuracy"] = float((logits["clean"].argmax(1) == self.sets["test"]["clean"].labels).float().mean())
+        figures["mean energy"] = [float(scores[name].mean()) for name in ("clean", "examples")]
         for name in ("held", "fresh"):
             if len(scores.get(name, ())):
                 figures[name] = self._measure(scores | {"examples": scores[name]})["paper"]
@@ -144,7 +148,3 @@ class Trial:
             }
             for rule, benign in rules.items()
         }
-
-
-def variations(settings: fed.Settings) -> dict[str, fed.Settings]:
-    return {name: replace(settings, **change) for name, change in VARIATIONS.items()}

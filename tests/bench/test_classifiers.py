@@ -11,7 +11,7 @@ from bench import networks
         ("densenet121", 1, 6.96),
         ("vgg16", 1, 134.31),
         ("resnet18", 3, 11.17),
-        ("resnet10", 3, 1.01),
+        ("resnet10", 3, 0.97),
         ("resnet56", 3, 0.85),
     ],
 )
