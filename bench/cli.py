@@ -67,7 +67,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
     add = experiment("papers", "Each paper's own experiment, beside its published tables.", NETWORKS[:6])
     add("--cells", type=words, help='on MSTAR, such as "FGSM global,BIM R2" (default: all)')
-    methods = "on MSTAR, of baselines,fed,pack, and FED with one change: bounds,examples,noise,statistics,rate"
+    methods = (
+        "on MSTAR: success,baselines,fed,pack, and changes to FED, which + joins: bounds,examples,noise,statistics,rate"
+    )
     add("--methods", type=words, default=["baselines", "fed"], help=methods)
     add("--images", type=int, default=5000, help="the most test images attacked, times 3 for FGSM and BIM on MSTAR")
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from bench.harness.cells import Cell, paper_cells
+from bench.harness.cells import REGIONS, Cell, paper_cells
 from bench.harness.experiment import LOWEST_SUCCESS, Experiment
 from bench.harness.twins import varied_recipe
 from bench.machine import describe_machine
@@ -22,7 +22,10 @@ SCALED = [
 ]
 ADAPTIVE = [Cell("energy-aware FGSM"), Cell("energy-aware BIM")]
 SAR_CELLS = {cell.name: cell for cell in (*paper_cells("mstar"), *SCALED, *ADAPTIVE)}
-METHODS = ("baselines", "fed", *sar.VARIATIONS, "pack")
+# Only on request: at a budget that matches the paper's success on the whole image, these compare the regions.
+FAINT = [Cell("FGSM", region, eps=size / 255, cheap=True) for size in (1, 2, 3, 4) for region in REGIONS]
+KNOWN_CELLS = SAR_CELLS | {cell.name: cell for cell in FAINT}
+METHODS = ("success", "baselines", "fed", *sar.VARIATIONS, "pack")
 
 
 def papers(
@@ -41,7 +44,12 @@ def papers(
 ) -> None:
     """Whatever is not asked for keeps its earlier result, and every step is cached, so a run can resume."""
     is_sar = network.startswith("mstar")
-    for flag, asked, known in (("cells", cells or (), SAR_CELLS), ("methods", methods, METHODS)):
+    combined = [part for method in methods if "+" in method for part in method.split("+")]
+    for flag, asked, known in (
+        ("cells", cells or (), KNOWN_CELLS),
+        ("methods", [method for method in methods if "+" not in method], METHODS),
+        ("methods, joined by +,", combined, sar.VARIATIONS),
+    ):
         if unknown := set(asked) - set(known):
             raise GuardError(f"--{flag} takes {', '.join(known)}, not {min(unknown)!r}.")
     place = resolve_device(device)
@@ -76,17 +84,21 @@ def _sar_results(
 
     tuning = "FED" if settings.epochs == fed.PAPER_EPOCHS else f"FED, {settings.epochs:g} epochs"
     for name in names:
-        cell = SAR_CELLS[name]
+        cell = KNOWN_CELLS[name]
         trial = sar.Trial(experiment, cell)
         found = trial.examples("test")
         yield name, {"success": [len(found), found.attempts]}
-        if cell in ADAPTIVE or len(found) < LOWEST_SUCCESS * found.attempts or not trial.examples("holdout"):
+        is_rare = len(found) < LOWEST_SUCCESS * found.attempts
+        if set(methods) <= {"success"} or cell in ADAPTIVE or is_rare or not trial.examples("holdout"):
             continue
         if "baselines" in methods:
             yield name, trial.untuned(experiment.reference, mahalanobis())
         if "fed" in methods:
             yield name, {tuning: trial.after_fed(settings, fresh=True)}
-        for change, vary in (sar.VARIATIONS[method] for method in methods if method in sar.VARIATIONS):
-            yield name, {f"{tuning}, {change}": trial.after_fed(vary(settings), fresh=False)}
+        for changes in (parts for method in methods if (parts := method.split("+"))[0] in sar.VARIATIONS):
+            label, varied = tuning, settings
+            for change, vary in map(sar.VARIATIONS.__getitem__, changes):
+                label, varied = f"{label}, {change}", vary(varied)
+            yield name, {label: trial.after_fed(varied, fresh=changes == ["rate"])}
         if "pack" in methods:
             yield name, {"pack --fed classifier": trial.tuned(packed, experiment.recipe.options.budget, fresh=True)}

@@ -20,7 +20,6 @@ from builder.subject import ChannelsLast
 from sdk.scoring import energy
 
 FEW_EXAMPLES = 16
-FRESH_SHARE = 0.25  # of the test images are attacked again after tuning
 # One change each from the paper's recipe.
 VARIATIONS: dict[str, tuple[str, Callable[[fed.Settings], fed.Settings]]] = {
     "bounds": ("upper bound kept above the lower", partial(replace, keeps_gap=True)),
@@ -94,7 +93,7 @@ class Trial:
             logits = {name: logits_of(experiment, network, seen) for name, seen in sets.items()}
             return logits | (self._attack_again(network, logits["clean"]) if fresh else {})
 
-        sizes = [len(seen) for seen in (*held.values(), *test.values())]
+        sizes = [experiment.images, *(len(seen) for seen in (*held.values(), *test.values()))]
         logits = experiment.stages.run("paper-trial", (experiment.fingerprint, self.cell, how, fresh, sizes), run)
         return self._energies(logits)
 
@@ -110,7 +109,7 @@ class Trial:
 
     def _attack_again(self, tuned: torch.nn.Module, clean_logits: Tensor) -> dict[str, Tensor]:
         images = self.experiment.split("test")[: len(clean_logits)]
-        images = images[clean_logits.argmax(1).cpu().numpy() == images.classes][: int(FRESH_SHARE * len(images))]
+        images = images[clean_logits.argmax(1).cpu().numpy() == images.classes][: self.experiment.images]
         goal = Goal(images.labels(), mask=region_mask(self.experiment.regions(images), self.cell.region))
         logits = run_attack(self.cell.attack, ChannelsLast(tuned, images[:2].images()), images.images(), goal)[1]
         return {"fresh": logits[goal.lead(logits) > 0]}

@@ -90,7 +90,7 @@ def test_every_part_of_the_detection_benchmark_runs(small_mstar, tmp_path):
 def test_the_sar_papers_protocol(small_mstar, tmp_path):
     places = ["--data", tmp_path, "--cache", tmp_path / "cache", "--out", tmp_path / "out", "--device", "cpu"]
     arguments = ["papers", "mstar-resnet34", *places, "--fed-epochs", 1, "--train-epochs", 10]
-    for more in (["CW R2", "--methods", "baselines,fed,statistics,rate,pack"], ["energy-aware FGSM global"]):
+    for more in (["CW R2", "--methods", "baselines,fed,rate+statistics,pack"], ["energy-aware FGSM global"]):
         assert cli.main([*map(str, arguments), "--cells", *more]) == 0
     cells = json.loads((tmp_path / "out/paper-mstar-resnet34-plain.json").read_text())["cells"]
     assert list(cells) == ["CW R2", "energy-aware FGSM global"]
@@ -99,6 +99,7 @@ def test_the_sar_papers_protocol(small_mstar, tmp_path):
     assert tuned["paper"]["of"] == cell["success"][0] > 5
     # So short a tuning leaves the energies almost as they were.
     assert tuned["paper"]["auroc"] == pytest.approx(cell["ED, high energy alone"]["paper"]["auroc"], abs=0.02)
+    assert cell["FED, 1 epochs, ten times the rate, batch normalisation learning"] != tuned
     assert "(92.8)" in (tmp_path / "out/paper-mstar-resnet34-plain.md").read_text()
     assert cli.main([*map(str, arguments), "--cells", "CW R9"]) == 2
 
