@@ -1,15 +1,14 @@
 """FED: fine-tuning that widens the energy gap between clean and adversarial images, for either network."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from builder.attacks import PAPER_WEIGHT, Goal, bim, run_attack
-from builder.compute import batch_size, in_mixed_precision
+from builder.attacks import PAPER_WEIGHT
+from builder.compute import in_mixed_precision
 from builder.images import augment
 from builder.images.image_set import ImageSet
 from builder.learning import tuning
@@ -81,17 +80,3 @@ def tune_branch(
 
     with cast(Texture, branch[0]).whitened(train, eps):
         tune_energy(branch.train(), batch_at, Optimiser(branch, steps), range(steps), weight=1.0)
-
-
-def tune_classifier(classifier: nn.Module, train: ImageSet, eps: float, steps: int) -> None:
-    """Each batch is attacked afresh: examples made against the old weights would flatter the result."""
-    size = batch_size(train[:1].images())
-
-    def batch_at(step: int) -> Batch:
-        batch = train.sample(size)
-        images, labels = batch.images(), batch.labels()
-        goal = Goal(labels, mask=augment.random_regions(images, batch.masks(), 0.5), levels=train.contract.levels)
-        attack = partial(bim, eps=eps, steps=int(torch.randint(1, 5, ())))
-        return images, labels, run_attack(attack, in_mixed_precision(classifier), images, goal)[0]
-
-    tune_energy(classifier, batch_at, torch.optim.Adam(classifier.parameters(), tuning.CLASSIFIER_RATE), range(steps))

@@ -46,9 +46,14 @@ class Bank:
         return images, round_to(images + change, batch.contract.levels)
 
 
+def most_kept(train: ImageSet) -> int:
+    """How many perturbed copies of such images may stay in memory."""
+    return max(tuning.BANK_VALUES // math.prod(train.contract.shape), 8)
+
+
 def collect(classifier: Model, train: ImageSet, count: int, eps: float) -> dict[str, Tensor]:
     """The tensors of a `Bank`, with the rows of `train` that they belong to."""
-    rows = torch.randperm(len(train))[: min(count, max(tuning.BANK_VALUES // math.prod(train.contract.shape), 8))]
+    rows = torch.randperm(len(train))[: min(count, most_kept(train))]
     forward, gradients, iterated = in_mixed_precision(classifier), [], []
     batches = list(train[rows.numpy()].batches(batch_size(train[:1].images())))
     for index, batch in enumerate(track(batches, "Collecting gradients")):

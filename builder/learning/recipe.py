@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from builder.attacks import Kind
+from builder.attacks import ATTACKS, Kind
 from builder.compute import Model, predict, seeded, set_layout
 from builder.images.image_set import ImageSet
-from builder.learning import attack_sets, benign, fed, perturbations, tuning
+from builder.learning import attack_sets, benign, classifier_fed, fed, perturbations, tuning
 from builder.learning.evidence import Evidence
 from builder.learning.familiar import fit_familiarity
 from builder.learning.job import Job
@@ -35,7 +35,13 @@ class Recipe(Job):
         steps = math.ceil(tuning.CLASSIFIER_FED_SHARE * self.options.budget.fed_steps)
 
         def tune() -> dict[str, Tensor]:
-            fed.tune_classifier(self.target, self.splits.train, self.eps, steps)
+            train = self.splits.train
+            most = perturbations.most_kept(train)
+            examples = [
+                self.attacked(f"{name}-examples", train, min(times * self.attack_count, most), [ATTACKS[name]])[name]
+                for name, times in tuning.CLASSIFIER_EXAMPLES.items()
+            ]
+            classifier_fed.tune_classifier(self.target, train, examples, self.eps, steps)
             return classifier.state_dict()
 
         def holdout_labels() -> Tensor:
@@ -44,7 +50,7 @@ class Recipe(Job):
         if not list(classifier.parameters()):
             raise GuardError("This classifier is frozen, so FED cannot tune it. Use --fed twin.")
         truth, before = torch.cat([part.labels() for part in holdout]), holdout_labels()
-        classifier.load_state_dict(self.stages.run("classifier", self.inputs(self.splits.train, steps), tune))
+        classifier.load_state_dict(self.stages.run("tuned-classifier", self.inputs(self.splits.train, steps), tune))
         del self.fingerprint
         after = holdout_labels()
         changed = int((before != after).sum())

@@ -51,8 +51,16 @@ JPEG_QUALITIES = 60, 96  # what cameras and messengers save
 SMALL_SIDE = 64  # a step on such images is cheap and shows the energy branch few patches, so it gets twice the steps
 BANK_PER_ATTACK_IMAGE = 10  # a gradient costs far less than a set of attacks
 BANK_VALUES = 2**25  # bounds the bank's memory
-CLASSIFIER_RATE = 1e-5  # ten times the paper's, for a sixth of its steps
+
+# FED of the classifier
 CLASSIFIER_FED_SHARE = 0.2  # of the twin's FED steps: each runs the large network
+CLASSIFIER_RATE = 2e-3  # of each weight tensor's root mean square; the paper's 1e-6 is too slow to fit its own examples
+CLASSIFIER_BATCH = 12  # benign images, and as many examples
+CLASSIFIER_WEIGHT = 0.5  # lambda: cross-entropy is near 0 on training images, so the hinge can have more
+CLASSIFIER_EXAMPLES = {"FGSM": 8, "BIM": 8, "CW": 3}  # tries per attack image, fewer where they cost more
+FRESH_SHARE = 0.25  # of each batch's examples are made against the weights of that step
+LEVEL_IMAGES = 256  # show the usual energy
+LEVEL_RIDGE = 0.005  # with less, benign energies spread, and hide the faintest attacks
 
 # The tests
 # Of the false alarms: agreement, texture, familiarity. Only agreement hinders an attacker who holds the bundle, and
