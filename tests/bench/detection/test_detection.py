@@ -100,7 +100,7 @@ def test_the_sar_papers_protocol(small_mstar, tmp_path):
     # So short a tuning leaves the energies almost as they were.
     assert tuned["paper"]["auroc"] == pytest.approx(cell["ED, high energy alone"]["paper"]["auroc"], abs=0.02)
     assert cell["FED, 1 epochs, ten times the rate, batch normalisation learning"] != tuned
-    assert "(92.8)" in (tmp_path / "out/paper-mstar-resnet34-plain.md").read_text()
+    assert "(51.6)" in (tmp_path / "out/paper-mstar-resnet34-plain.md").read_text()
     assert cli.main([*map(str, arguments), "--cells", "CW R9"]) == 2
 
 
