@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from builder.learning.stages import write_whole
+from builder.learning import write_whole
 
 SAVE_SECONDS = 60.0
 
