@@ -28,12 +28,17 @@ def from_other_sources(images: Tensor) -> Tensor:
     return images
 
 
+def copies_of(images: ImageSet, eps: float) -> Tensor:
+    """Each image shifted, and half of them varied."""
+    copies = images.images()
+    copies[::2] = varied(copies[::2], images.contract.levels, eps)
+    return augment.shift(copies)
+
+
 def with_copies(images: ImageSet, count: int, eps: float) -> Iterator[tuple[Tensor, Tensor]]:
     """Batches with their labels: each image as it is, then shifted copies up to `count`, half of them varied."""
     for batch in images.batches():
         yield batch.images(), batch.labels()
     if count > len(images):
         for batch in images.sample(count - len(images)).batches(2 * tuning.BRANCH_BATCH):
-            copies = batch.images()
-            copies[::2] = varied(copies[::2], images.contract.levels, eps)
-            yield augment.shift(copies), batch.labels()
+            yield copies_of(batch, eps), batch.labels()

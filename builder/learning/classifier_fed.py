@@ -21,25 +21,20 @@ def tune_classifier(classifier: nn.Module, train: ImageSet, examples: Sequence[T
     size, levels = tuning.CLASSIFIER_BATCH, train.contract.levels
     fresh_count = int(tuning.FRESH_SHARE * size) if examples else size
 
-    def passing(images: ImageSet) -> Tensor:
-        copies = images.images()
-        copies[::2] = benign.varied(copies[::2], levels, eps)
-        return augment.shift(copies)
-
     def batch_at(step: int) -> fed.Batch:
         batch, few = train.sample(size), train.sample(fresh_count)
         goal = Goal(few.labels(), mask=augment.random_regions(few.images(), few.masks(), 0.5), levels=levels)
         attack = partial(bim, eps=eps, steps=int(torch.randint(1, 5, ())))
         fresh = run_attack(attack, in_mixed_precision(classifier), few.images(), goal)[0]
         stale = [found[torch.randint(len(found), ((size - fresh_count) // len(examples),))] for found in examples]
-        return passing(batch), batch.labels(), torch.cat([fresh, *(part.to(fresh) for part in stale)])
+        return benign.copies_of(batch, eps), batch.labels(), torch.cat([fresh, *(part.to(fresh) for part in stale)])
 
     usual = float(energy(predict(classifier, train.sample(tuning.LEVEL_IMAGES).images())).mean())
     bounds = usual, usual + tuning.ENERGY_GAP
 
     def refit_level() -> None:
         if examples:
-            clean = [passing(batch).cpu() for batch in train.sample(sum(map(len, examples))).batches()]
+            clean = [benign.copies_of(batch, eps).cpu() for batch in train.sample(sum(map(len, examples))).batches()]
             fit_level(classifier, [torch.cat(clean), *examples], bounds, train.device)
 
     refit_level()
