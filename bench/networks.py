@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Sequence
 from itertools import pairwise
 from pathlib import Path
+from typing import Literal
 
 import torch
 import torchvision
@@ -18,6 +19,7 @@ from builder.subject import load_model, load_weights
 
 SMALLEST_BATCH, STEPS_PER_EPOCH = 32, 100
 PLAIN_RATE = 1e-3
+ERASED_SIDES, SMOOTHING = (0.1, 0.4), 0.1
 CIFAR_RESNETS = {  # widths, strides, and blocks in a stage
     "resnet56": ((16, 16, 32, 64), (1, 1, 2, 2), 9),
     "resnet10": ((32, 48, 96, 128, 192), (2, 1, 2, 1, 2), 1),  # ResNet-18, cut down for a CPU
@@ -69,17 +71,24 @@ def build(architecture: str, channels: int, weights: Path | None = None) -> nn.M
     return network.eval()
 
 
-def train(classifier: nn.Module, images: ImageSet, epochs: int, plain: bool = False) -> None:
-    """In place, with Muon, shifts and mirroring; or, if `plain`, with Adam alone, as the SAR paper describes."""
+def train(
+    classifier: nn.Module, images: ImageSet, epochs: int, style: Literal["plain", "usual", "regularised"] = "usual"
+) -> None:
+    """In place. The usual style has Muon, shifts and mirroring; the plain one Adam alone, as the SAR paper describes.
+
+    The regularised style adds a second shift, an erased box and smoothed labels.
+    """
     size = max(len(images) // STEPS_PER_EPOCH, SMALLEST_BATCH)
     steps, forward = max(epochs * len(images) // size, 1), in_mixed_precision(classifier.train().requires_grad_(True))
     adam = torch.optim.Adam(classifier.parameters(), PLAIN_RATE, fused=True)
-    optimiser = adam if plain else Optimiser(classifier, steps)
+    optimiser = adam if style == "plain" else Optimiser(classifier, steps)
     for step, batch in enumerate(track(list(images.sample(steps * size).batches(size)), "Training the classifier")):
         adam.param_groups[0]["lr"] = PLAIN_RATE * (1 - step / steps)
         optimiser.zero_grad()
-        seen = batch.images() if plain else augment.mirror(augment.shift(batch.images()))
-        F.cross_entropy(forward(seen), batch.labels()).backward()
+        seen = batch.images() if style == "plain" else augment.mirror(augment.shift(batch.images()))
+        if style == "regularised":
+            seen = augment.shift(seen).masked_fill(augment.random_boxes(seen, *ERASED_SIDES), 0.5)
+        F.cross_entropy(forward(seen), batch.labels(), label_smoothing=SMOOTHING * (style == "regularised")).backward()
         optimiser.step()
     classifier.eval().zero_grad()
 

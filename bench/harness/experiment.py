@@ -106,7 +106,9 @@ class Experiment:
             return Classifier(network, *self.data.normalisation).to(self.device)
 
         def train() -> dict[str, Tensor]:
-            networks.train(learner := fresh(), self.split("train"), self.train_epochs, self.plain)
+            networks.train(
+                learner := fresh(), self.split("train"), self.train_epochs, "plain" if self.plain else "usual"
+            )
             return learner.state_dict()
 
         classifier = fresh()

@@ -1,10 +1,11 @@
 """The results of `bench papers` as Markdown pages. Published figures stand in brackets."""
 
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from bench.harness.markdown import table
-from bench.papers import published
+from bench.papers import published, twin_pair
 
 RULES = {
     "paper": "All, with noise like the attack's",
@@ -48,12 +49,13 @@ def twin(network: str, results: dict[str, Any]) -> str:
         for model, values in published.TWIN_ACCURACY.items()
     ]
     rows = []
-    for detector in ("Keyed twin", "Lee's Mahalanobis"):
+    for detector in twin_pair.DETECTORS:
         for label, rule, key in (
             (", AUROC", "all", "auroc"),
             (", accuracy", "all", "accuracy"),
             (" fitted on CW, accuracy", "fitted on CW", "accuracy"),
             (", AUROC on examples that fool", "fooled", "auroc"),
+            (", accuracy where both classifiers get the clean image right", "both right", "accuracy"),
         ):
             pairs = _padded(names[1:], published.TWIN_PAPER.get(detector + label, ()))
             rows.append(
@@ -77,13 +79,22 @@ def _heading(network: str, results: dict[str, Any]) -> list[str]:
 
 def _main(cells: Cells, key: str, paper: Mapping[str, Sequence[float]]) -> str:
     rows = []
-    for name, cell in cells.items():
-        if any(method in cell for method in published.SAR_METHODS):
+    for name, methods in cells.items():
+        for shown, cell in _by_length(name, methods):
             pairs = _padded(published.SAR_METHODS, paper.get(name, ()))
             row = [_beside(_percent(cell.get(method, {}).get("paper"), key), value) for method, value in pairs]
             fresh = cell.get("FED", {}).get("fresh")
-            rows.append([name, *row, f"{_beside(_percent(fresh, key))} of {fresh['of']}" if fresh else ""])
+            rows.append([shown, *row, f"{_beside(_percent(fresh, key))} of {fresh['of']}" if fresh else ""])
     return table(["Cell", *published.SAR_METHODS, "FED, fresh attacks"], rows)
+
+
+def _by_length(name: str, cell: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
+    """The cell's row, then one for each shortened FED."""
+    if any(method in cell for method in published.SAR_METHODS):
+        yield name, cell
+    for method, figures in cell.items():
+        if re.fullmatch(r"FED, [\d.]+ epochs", method):
+            yield f"{name} ({method})", {"FED": figures}
 
 
 def _causes(cell: dict[str, Any]) -> str:

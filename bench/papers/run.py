@@ -6,13 +6,12 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from torch import nn
-
 from bench.harness.cells import REGIONS, Cell, paper_cells
 from bench.harness.experiment import LOWEST_SUCCESS, Experiment
 from bench.harness.twins import varied_recipe
 from bench.machine import describe_machine
-from bench.papers import baselines, fed, pages, sar, twin_pair
+from bench.papers import baselines, pages, sar, twin_pair
+from builder.subject import Classifier
 from sdk import GuardError
 from sdk.backends.torch import resolve_device
 
@@ -44,11 +43,11 @@ def papers(
 ) -> None:
     """Whatever is not asked for keeps its earlier result, and every step is cached, so a run can resume."""
     is_sar = network.startswith("mstar")
-    combined = [part for method in methods if "+" in method for part in method.split("+")]
+    variations = [method.split("+") for method in methods if "+" in method or method in sar.VARIATIONS]
     for flag, asked, known in (
         ("cells", cells or (), KNOWN_CELLS),
         ("methods", [method for method in methods if "+" not in method], METHODS),
-        ("methods, joined by +,", combined, sar.VARIATIONS),
+        ("methods, joined by +,", [change for changes in variations for change in changes], sar.VARIATIONS),
     ):
         if unknown := set(asked) - set(known):
             raise GuardError(f"--{flag} takes {', '.join(known)}, not {min(unknown)!r}.")
@@ -60,7 +59,9 @@ def papers(
     results["machine"] = describe_machine(str(place))
     if is_sar:
         results["accuracy"] = float(experiment.benign("test").right.reshape(2, -1)[0].mean())
-        for name, found in _sar_results(experiment, cells or SAR_CELLS, methods, fed.Settings.shortened(fed_epochs)):
+        tunings = [sar.Tuning.varied(fed_epochs)] * ("fed" in methods)
+        tunings += [sar.Tuning.varied(fed_epochs, changes) for changes in variations]
+        for name, found in _sar_results(experiment, cells or list(SAR_CELLS), methods, tunings):
             results.setdefault("cells", {}).setdefault(name, {}).update(found)
             path.write_text(json.dumps(results))
     else:
@@ -71,18 +72,18 @@ def papers(
 
 
 def _sar_results(
-    experiment: Experiment, names: Sequence[str] | dict[str, Cell], methods: Sequence[str], settings: fed.Settings
+    experiment: Experiment, names: Sequence[str], methods: Sequence[str], tunings: Sequence[sar.Tuning]
 ) -> Iterator[tuple[str, dict[str, Any]]]:
     @functools.cache
     def mahalanobis() -> baselines.Features:
         return baselines.mahalanobis(experiment.reference, experiment.reference.labels)
 
     @functools.cache
-    def packed() -> nn.Module:
+    def packed() -> Classifier:
         (recipe := varied_recipe(experiment, fed="classifier")).tune_classifier()
         return recipe.subject.classifier
 
-    tuning = "FED" if settings.epochs == fed.PAPER_EPOCHS else f"FED, {settings.epochs:g} epochs"
+    shape = experiment.data.contract.shape
     for name in names:
         cell = KNOWN_CELLS[name]
         trial = sar.Trial(experiment, cell)
@@ -93,12 +94,7 @@ def _sar_results(
             continue
         if "baselines" in methods:
             yield name, trial.untuned(experiment.reference, mahalanobis())
-        if "fed" in methods:
-            yield name, {tuning: trial.after_fed(settings, fresh=True)}
-        for changes in (parts for method in methods if (parts := method.split("+"))[0] in sar.VARIATIONS):
-            label, varied = tuning, settings
-            for change, vary in map(sar.VARIATIONS.__getitem__, changes):
-                label, varied = f"{label}, {change}", vary(varied)
-            yield name, {label: trial.after_fed(varied, fresh=changes == ["rate"])}
+        for tuning in tunings:
+            yield name, {tuning.label: trial.after_fed(tuning)}
         if "pack" in methods:
-            yield name, {"pack --fed classifier": trial.tuned(packed, experiment.recipe.options.budget, fresh=True)}
+            yield name, {"pack --fed classifier": trial.tuned(packed, packed().fingerprint(shape), fresh=True)}

@@ -1,6 +1,6 @@
 """The SAR paper's protocol: each detector is fitted and measured on one cell at a time."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
@@ -12,11 +12,10 @@ from torch import Tensor
 from bench.harness.cells import Cell, region_mask
 from bench.harness.experiment import Experiment, Seen, to_bytes
 from bench.harness.metrics import auroc, caught
-from bench.harness.twins import logits_of
 from bench.papers import baselines, fed
 from builder.attacks import Goal, run_attack
 from builder.images import augment
-from builder.subject import ChannelsLast
+from builder.subject import ChannelsLast, Classifier
 from sdk.scoring import energy
 
 FEW_EXAMPLES = 16
@@ -31,6 +30,23 @@ VARIATIONS: dict[str, tuple[str, Callable[[fed.Settings], fed.Settings]]] = {
 
 Figures = dict[str, Any]
 Scored = dict[str, np.ndarray]  # by the name of the set
+
+
+@dataclass(frozen=True)
+class Tuning:
+    label: str
+    settings: fed.Settings
+    fresh: bool  # also attacked after tuning
+
+    @classmethod
+    def varied(cls, epochs: float, changes: Sequence[str] = ()) -> "Tuning":
+        """The paper's recipe with these `VARIATIONS`. They explain its stale figures, so only it gets fresh attacks."""
+        labels = ["FED"] if epochs == fed.PAPER_EPOCHS else ["FED", f"{epochs:g} epochs"]
+        settings = fed.Settings.shortened(epochs)
+        for label, vary in (VARIATIONS[change] for change in changes):
+            labels.append(label)
+            settings = vary(settings)
+        return cls(", ".join(labels), settings, fresh=not changes)
 
 
 @dataclass
@@ -79,19 +95,20 @@ class Trial:
                 results[name] = self._measure({name: scorer(rows) for name, rows in test.items()})
         return results
 
-    def after_fed(self, settings: fed.Settings, fresh: bool) -> Figures:
-        held = self.sets["holdout"]
+    def after_fed(self, tuning: Tuning) -> Figures:
+        held, settings = self.sets["holdout"], tuning.settings
         tune = partial(fed.tune, self.experiment, held["clean"], held["noisy"], [held["examples"]], settings)
-        return self.tuned(tune, settings, fresh)
+        return self.tuned(tune, settings, tuning.fresh)
 
-    def tuned(self, make: Callable[[], torch.nn.Module], how: object, fresh: bool) -> Figures:
+    def tuned(self, make: Callable[[], Classifier], how: object, fresh: bool) -> Figures:
         """Its energy on the examples made before tuning, as in the paper; with `fresh`, also on new ones."""
         experiment, held, test = self.experiment, self.sets["holdout"], self.sets["test"]
 
         def run() -> dict[str, Tensor]:
-            network, sets = make(), test | {"held": held["examples"]}
-            logits = {name: logits_of(experiment, network, seen) for name, seen in sets.items()}
-            return logits | (self._attack_again(network, logits["clean"]) if fresh else {})
+            after = experiment.with_classifier(make())
+            logits = {name: after.observe(seen.pixels, seen.sources).logits for name, seen in test.items()}
+            logits["held"] = after.observe(held["examples"].pixels, held["examples"].sources, "holdout").logits
+            return logits | (self._attack_again(after.classifier, logits["clean"]) if fresh else {})
 
         sizes = [experiment.images, *(len(seen) for seen in (*held.values(), *test.values()))]
         logits = experiment.stages.run("paper-trial", (experiment.fingerprint, self.cell, how, fresh, sizes), run)

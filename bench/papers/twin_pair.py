@@ -1,7 +1,7 @@
 """The twin paper's protocol: a plain and a keyed ResNet, and a detector on their logits."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Final
 
 import numpy as np
 import torch
@@ -12,9 +12,9 @@ from bench import networks
 from bench.harness.cells import Cell
 from bench.harness.experiment import Experiment, to_bytes
 from bench.harness.metrics import auroc
+from bench.harness.twins import logits_of
 from bench.papers import baselines
 from builder.attacks import Goal, run_attack
-from builder.compute import predict
 from builder.networks import BlockShuffle
 from builder.progress import note
 from builder.subject import ChannelsLast, Classifier
@@ -29,32 +29,36 @@ CELLS = {
     "JSMA": Cell("JSMA", settings={"steps": 160}, targeted=True),
     "untargeted FGSM": Cell("FGSM"),
 }
+KEYED_STYLE: Final = "regularised"  # on shuffled blocks a network overfits
+KEYED_TIMES = 1.5  # as many epochs, which that style needs
 FITTED_SHARE = 0.8
 DETECTORS: dict[str, tuple[list[str], Callable[[], object]]] = {  # what each reads, and its model
     "Keyed twin": (["plain", "keyed"], lambda: SVC(C=10)),
+    "Keyed twin on probabilities": (["plain probabilities", "keyed probabilities"], lambda: SVC(C=10)),
     "Lee's Mahalanobis": (["Lee"], lambda: None),
 }
 
 
-def keyed_classifier(experiment: Experiment) -> nn.Module:
+def keyed_classifier(experiment: Experiment) -> Classifier:
     shape, train = experiment.data.contract.shape, experiment.split("train")
+    epochs = round(KEYED_TIMES * experiment.train_epochs)
 
-    def fresh() -> nn.Module:
+    def fresh() -> Classifier:
         network = networks.build(experiment.network.partition("-")[2], shape[0])
         shuffle = BlockShuffle(experiment.key, shape, BLOCK)
         return Classifier(nn.Sequential(shuffle, network), *experiment.data.normalisation).to(experiment.device)
 
     def trained() -> dict[str, Tensor]:
-        networks.train(learner := fresh(), train, experiment.train_epochs)
+        networks.train(learner := fresh(), train, epochs, KEYED_STYLE)
         return learner.state_dict()
 
-    keyed, inputs = fresh(), (experiment.network, experiment.key, experiment.train_epochs, train.fingerprint())
+    keyed, inputs = fresh(), (experiment.network, experiment.key, epochs, KEYED_STYLE, train.fingerprint())
     keyed.load_state_dict(experiment.stages.run("keyed", inputs, trained))
     return keyed.eval().requires_grad_(False)
 
 
-def outputs(experiment: Experiment, name: str) -> dict[str, Tensor]:
-    """For each image of the holdout and the test split, attacked if `name` is a cell's: what each detector reads."""
+def attacked(experiment: Experiment, name: str) -> dict[str, Tensor]:
+    """The holdout and the test split, with their labels; attacked if `name` is a cell's."""
     splits = [experiment.split(split)[: experiment.images] for split in ("holdout", "test")]
 
     def run() -> dict[str, Tensor]:
@@ -64,28 +68,37 @@ def outputs(experiment: Experiment, name: str) -> dict[str, Tensor]:
             aims = torch.randint_like(labels, experiment.data.class_count) if cell.targeted else labels
             model = ChannelsLast(experiment.classifier, images[:2])
             images = run_attack(cell.attack, model, images, Goal(aims, cell.targeted))[0]
-        seen, reference = experiment.observe(to_bytes(images), np.zeros(len(images), int)), experiment.reference
-        distances = torch.from_numpy(baselines.mahalanobis(reference, reference.labels)(seen))
-        return {
-            "labels": labels,
-            "plain": seen.logits,
-            "keyed": predict(keyed_classifier(experiment), images),
-            "Lee": distances,
-        }
+        return {"pixels": to_bytes(images), "labels": labels}
 
-    pair = experiment.fingerprint, experiment.train_epochs, experiment.key
-    inputs = pair, CELLS.get(name), [one.fingerprint() for one in splits]
-    return experiment.stages.run("pair-outputs", inputs, run)
+    inputs = experiment.fingerprint, CELLS.get(name), [one.fingerprint() for one in splits]
+    return experiment.stages.run("pair-images", inputs, run)
+
+
+def outputs(experiment: Experiment, keyed: Classifier, name: str) -> dict[str, Tensor]:
+    """What each detector reads of those images."""
+    found, reference = attacked(experiment, name), experiment.reference
+    seen = experiment.observe(found["pixels"], np.zeros(len(found["pixels"]), int))
+    keyed_logits = logits_of(experiment, keyed, seen)
+    return {
+        "labels": found["labels"],
+        "plain": seen.logits,
+        "keyed": keyed_logits,
+        "plain probabilities": seen.logits.softmax(1),
+        "keyed probabilities": keyed_logits.softmax(1),
+        "Lee": torch.from_numpy(baselines.mahalanobis(reference, reference.labels)(seen)),
+    }
 
 
 def pair_results(experiment: Experiment) -> dict[str, Any]:
     """Each classifier's accuracy, and each detector's figures on the last fifth of the images."""
-    found = {name: outputs(experiment, name) for name in ("clean", *CELLS)}
+    keyed = keyed_classifier(experiment)
+    found = {name: outputs(experiment, keyed, name) for name in ("clean", *CELLS)}
     right = {
         name: {model: (seen[model].argmax(1) == seen["labels"]).numpy() for model in ("plain", "keyed")}
         for name, seen in found.items()
     }
     fits = np.arange(len(found["clean"]["labels"])) < FITTED_SHARE * len(found["clean"]["labels"])
+    both_right = right["clean"]["plain"] & right["clean"]["keyed"]
     results: dict[str, Any] = {
         "images": [int(fits.sum()), int((~fits).sum())],
         "accuracy": {name: {model: float(one.mean()) for model, one in both.items()} for name, both in right.items()},
@@ -96,11 +109,12 @@ def pair_results(experiment: Experiment) -> dict[str, Any]:
         for name in CELLS:
             fooled = right["clean"]["plain"] & ~right[name]["plain"]
             results.setdefault(detector, {})[name] = {
-                rule: _measure(scorer(rows["clean"][~fits]), scorer(rows[name])[~fits & counted])
-                for rule, scorer, counted in (
-                    ("all", scorers[name], True),
-                    ("fooled", scorers[name], fooled),
-                    ("fitted on CW", scorers["CW"], True),
+                rule: _measure(scorer(rows["clean"][~fits & benign]), scorer(rows[name][~fits & counted]))
+                for rule, scorer, benign, counted in (
+                    ("all", scorers[name], True, True),
+                    ("fooled", scorers[name], True, fooled),
+                    ("both right", scorers[name], both_right, both_right),
+                    ("fitted on CW", scorers["CW"], True, True),
                 )
                 if (~fits & counted).any()
             }

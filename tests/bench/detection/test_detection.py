@@ -100,7 +100,7 @@ def test_the_sar_papers_protocol(small_mstar, tmp_path):
     # So short a tuning leaves the energies almost as they were.
     assert tuned["paper"]["auroc"] == pytest.approx(cell["ED, high energy alone"]["paper"]["auroc"], abs=0.02)
     assert cell["FED, 1 epochs, ten times the rate, batch normalisation learning"] != tuned
-    assert "(51.6)" in (tmp_path / "out/paper-mstar-resnet34-plain.md").read_text()
+    assert "(92.8)" in (tmp_path / "out/paper-mstar-resnet34-plain.md").read_text()
     assert cli.main([*map(str, arguments), "--cells", "CW R9"]) == 2
 
 
@@ -113,6 +113,7 @@ def test_the_twin_papers_protocol_counts_attacks_aimed_at_the_true_class(small_m
     assert results["accuracy"]["JSMA"]["plain"] > 0.05
     figures = results["Keyed twin"]["JSMA"]
     assert figures["fooled"]["examples"] < figures["all"]["examples"] == 44
+    assert 30 < figures["both right"]["examples"] <= 44
 
 
 def test_photographs_have_their_own_cells_and_the_sources_part(model, splits, tmp_path, monkeypatch, one_graph):
