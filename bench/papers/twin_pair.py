@@ -74,9 +74,9 @@ def attacked(experiment: Experiment, name: str) -> dict[str, Tensor]:
     return experiment.stages.run("pair-images", inputs, run)
 
 
-def outputs(experiment: Experiment, keyed: Classifier, name: str) -> dict[str, Tensor]:
+def outputs(experiment: Experiment, keyed: Classifier, mahalanobis: baselines.Features, name: str) -> dict[str, Tensor]:
     """What each detector reads of those images."""
-    found, reference = attacked(experiment, name), experiment.reference
+    found = attacked(experiment, name)
     seen = experiment.observe(found["pixels"], np.zeros(len(found["pixels"]), int))
     keyed_logits = logits_of(experiment, keyed, seen)
     return {
@@ -85,14 +85,15 @@ def outputs(experiment: Experiment, keyed: Classifier, name: str) -> dict[str, T
         "keyed": keyed_logits,
         "plain probabilities": seen.logits.softmax(1),
         "keyed probabilities": keyed_logits.softmax(1),
-        "Lee": torch.from_numpy(baselines.mahalanobis(reference, reference.labels)(seen)),
+        "Lee": torch.from_numpy(mahalanobis(seen)),
     }
 
 
 def pair_results(experiment: Experiment) -> dict[str, Any]:
     """Each classifier's accuracy, and each detector's figures on the last fifth of the images."""
     keyed = keyed_classifier(experiment)
-    found = {name: outputs(experiment, keyed, name) for name in ("clean", *CELLS)}
+    mahalanobis = baselines.mahalanobis(experiment.reference, experiment.reference.labels)
+    found = {name: outputs(experiment, keyed, mahalanobis, name) for name in ("clean", *CELLS)}
     right = {
         name: {model: (seen[model].argmax(1) == seen["labels"]).numpy() for model in ("plain", "keyed")}
         for name, seen in found.items()
